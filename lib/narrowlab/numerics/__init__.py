@@ -1,0 +1,1 @@
+"""Number formats bit for bit, in plain PyTorch that runs on any device."""

@@ -1,0 +1,54 @@
+"""NVFP4: E2M1 codes, two a byte with the even column low, and an E4M3 scale for each 16.
+
+These functions see values that the caller has already divided by the fp32 tensor or token scale.
+"""
+
+import torch
+from torch import Tensor
+
+from narrowlab.numerics.minifloat import (
+    E2M1_MAX,
+    E4M3_MAX,
+    decode_e2m1,
+    decode_e4m3,
+    encode_e2m1,
+    encode_e4m3,
+)
+from narrowlab.numerics.scales import divide
+
+BLOCK = 16
+LIMIT = E2M1_MAX * E4M3_MAX
+
+
+def encode(x: Tensor, *, search: bool = False) -> tuple[Tensor, Tensor]:
+    """Packed codes (..., K/2) and block scales (..., K/16) for fp32 `x`, both uint8.
+
+    With `search`, each block takes the best of nine scales around amax/6.
+    """
+    blocks = x.unflatten(-1, (-1, BLOCK))
+    full = divide(blocks.abs().amax(-1, keepdim=True), E2M1_MAX)
+    scales = _search(blocks, full) if search else encode_e4m3(full)
+    nibbles = _nibbles(blocks, decode_e4m3(scales)).flatten(-2)
+    return nibbles[..., 0::2] | (nibbles[..., 1::2] << 4), scales.squeeze(-1)
+
+
+def decode(packed: Tensor, block_scales: Tensor) -> Tensor:
+    """Code times block scale, in fp32. Every such product is also exact in bf16."""
+    values = decode_e2m1(torch.stack((packed & 15, packed >> 4), -1).flatten(-2))
+    return values.unflatten(-1, (-1, BLOCK)).mul_(decode_e4m3(block_scales)[..., None]).flatten(-2)
+
+
+def _nibbles(blocks: Tensor, scales: Tensor) -> Tensor:
+    return encode_e2m1(blocks / torch.where(scales == 0, 1.0, scales))
+
+
+def _search(blocks: Tensor, full: Tensor) -> Tensor:
+    best, least = encode_e4m3(full), torch.full_like(full, torch.inf)
+    for percent in range(70, 111, 5):
+        candidate = encode_e4m3(full * (percent / 100))
+        scales = decode_e4m3(candidate)
+        decoded = decode_e2m1(_nibbles(blocks, scales)).mul_(scales)
+        error = decoded.sub_(blocks).square_().sum(-1, keepdim=True)
+        best = torch.where(error < least, candidate, best)
+        least = torch.minimum(error, least)
+    return best

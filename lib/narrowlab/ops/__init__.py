@@ -1,0 +1,1 @@
+"""Operations: each a plain PyTorch reference and its fast implementations."""

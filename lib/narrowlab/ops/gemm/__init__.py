@@ -1,0 +1,70 @@
+"""The product of two int8, E4M3 or bf16 matrices, with row scales and bias applied on the way out."""
+
+import torch
+from torch import Tensor
+
+from narrowlab.ops.dispatch import Impl, Op
+from narrowlab.ops.gemm import reference
+from narrowlab.runtime.device import ADA, AMPERE, HOPPER, capability, lacks, multiprocessors
+
+__all__ = ["scaled_gemm"]
+
+
+def _why_not_tiled(
+    a: Tensor,
+    a_scales: Tensor,
+    b: Tensor,
+    b_scales: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> str | None:
+    if dtype == torch.float64:
+        return "does not take float64"
+    return lacks(a.device, ADA if a.dtype == torch.uint8 else AMPERE)
+
+
+def _why_not_tma(
+    a: Tensor,
+    a_scales: Tensor,
+    b: Tensor,
+    b_scales: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> str | None:
+    if capability(a.device) != HOPPER:
+        return "needs a Hopper GPU"
+    if dtype.itemsize != 2:
+        return "needs a 16-bit output"
+    if a.shape[1] % 16 or len(b) % 8 or a.data_ptr() % 16 or b.data_ptr() % 16:
+        return "needs rows aligned to 16 bytes"
+    if len(a) <= 64 or len(a) * len(b) < 128 * 128 * multiprocessors(a.device):
+        return "needs enough large tiles to fill the GPU"
+    return None
+
+
+def _why_not_scaled_mm(
+    a: Tensor,
+    a_scales: Tensor,
+    b: Tensor,
+    b_scales: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> str | None:
+    if a.dtype != torch.uint8:
+        return "needs FP8 operands"
+    if dtype != torch.bfloat16 or (bias is not None and bias.dtype != dtype):
+        return "needs a bf16 output and bias"
+    pointers = (a, a_scales, b, b_scales) if bias is None else (a, a_scales, b, b_scales, bias)
+    if a.shape[1] % 16 or len(b) % 16 or any(part.data_ptr() % 16 for part in pointers):
+        return "needs rows aligned to 16 bytes, and N a multiple of 16"
+    return lacks(a.device, ADA)
+
+
+scaled_gemm = Op(
+    "gemm",
+    reference.scaled_gemm,
+    Impl("scaled_mm", f"{__name__}.scaled_mm:scaled_gemm", _why_not_scaled_mm),
+    Impl("triton_tma", f"{__name__}.triton_tma:scaled_gemm", _why_not_tma),
+    Impl("triton", f"{__name__}.triton_tiled:scaled_gemm", _why_not_tiled),
+    arithmetic=True,
+)

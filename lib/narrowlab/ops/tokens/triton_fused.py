@@ -1,0 +1,206 @@
+"""Rotate, find each row's maximum and quantize, reading x once.
+
+A program holds whole tokens in registers, as tiles with one rotation block a row; several tiles
+cover a token, since a single one would have to be padded to a power of two. The 256-point
+rotation is H4 ⊗ H64: each quarter of a block meets H64 on the tensor cores, where both operands
+are exact, and the four fp32 results are then mixed element by element. Nothing is transposed,
+and nothing is rounded before the end.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from narrowlab.numerics import hadamard, nvfp4
+from narrowlab.numerics.scales import SMALLEST_SCALE
+from narrowlab.ops.tokens.reference import LIMITS, Grid, Tokens
+from narrowlab.runtime.device import multiprocessors
+
+_SMALLEST_SCALE = tl.constexpr(SMALLEST_SCALE)
+
+
+class Config(NamedTuple):
+    tokens: int  # in a tile
+    blocks: int  # of each token in a tile
+    warps: int
+    stages: int
+    programs_per_sm: int
+
+
+def _config(blocks: int, block: int) -> Config:
+    blocks = triton.next_power_of_2(blocks)
+    tokens = max(1, 16 // blocks, 4096 // (blocks * block))
+    return Config(tokens, blocks, min(16, max(4, tokens * blocks * block // 2048)), 1, 1 << 20)
+
+
+def quantize_tokens(x: Tensor, grid: Grid, rotation: int, config: Config | None = None) -> Tokens:
+    m, k = x.shape
+    block = rotation if rotation > 1 else hadamard.block_size(k)
+    run = min(block, 64)
+    config = config or _config(k // block, block)
+    packed = grid == "nvfp4"
+    code_dtype = torch.int8 if grid in ("int8", "int4") else torch.uint8
+    tokens = Tokens(
+        x.new_empty((m, k // 2 if packed else k), dtype=code_dtype),
+        x.new_empty(m, dtype=torch.float32),
+        x.new_empty((m, k // nvfp4.BLOCK), dtype=torch.uint8) if packed else None,
+    )
+    programs = min(
+        triton.cdiv(m, config.tokens), config.programs_per_sm * multiprocessors(x.device)
+    )
+    _quantize[(programs,)](
+        x.contiguous(),
+        hadamard.matrix(run, x.dtype, x.device) if rotation > 1 else None,
+        *tokens,
+        m,
+        K=k,
+        GRID=grid,
+        LIMIT=float(LIMITS[grid]),
+        RUN=run,
+        PARTS=block // run,
+        BLOCKS=config.blocks,
+        TOKENS=config.tokens,
+        STAGES=config.stages,
+        num_warps=config.warps,
+    )
+    return tokens
+
+
+@triton.jit
+def _quantize(
+    x_ptr: tl.tensor,
+    h_ptr: tl.tensor,
+    codes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    block_scales_ptr: tl.tensor,
+    M: tl.tensor,
+    K: tl.constexpr,
+    GRID: tl.constexpr,
+    LIMIT: tl.constexpr,
+    RUN: tl.constexpr,
+    PARTS: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    WIDTH: tl.constexpr = BLOCKS * PARTS * RUN
+    TILES: tl.constexpr = (K + WIDTH - 1) // WIDTH
+    rows = tl.arange(0, TOKENS * BLOCKS)[:, None]
+    lanes = tl.arange(0, RUN)
+    column = rows % BLOCKS * (PARTS * RUN)
+    starts = rows // BLOCKS * K + column
+    h = None
+    if h_ptr is not None:
+        h = tl.load(h_ptr + lanes[:, None] * RUN + lanes)
+    step = tl.num_programs(0) * TOKENS
+    for first in tl.range(tl.program_id(0) * TOKENS, M, step, num_stages=STAGES):
+        origin = tl.cast(first, tl.int64) * K
+        parts, masks = (), ()
+        for tile in tl.static_range(TILES):
+            masks += ((column < K - tile * WIDTH) & (rows // BLOCKS < M - first),)
+            pointers = x_ptr + origin + (starts + lanes) + tile * WIDTH
+            parts += _rotated(pointers, masks[tile], h, RUN, PARTS)
+
+        scales = _scales(parts, LIMIT, TOKENS)
+        token = first + tl.arange(0, TOKENS)
+        tl.store(scales_ptr + token, scales, mask=token < M)
+        scale = tl.broadcast_to(scales[:, None], (TOKENS, BLOCKS)).reshape(TOKENS * BLOCKS)[:, None]
+
+        for part in tl.static_range(TILES * PARTS):
+            at = starts + (part // PARTS * WIDTH + part % PARTS * RUN)
+            values = _divide(parts[part], scale)
+            _store(values, codes_ptr, block_scales_ptr, origin, at, masks[part // PARTS], GRID)
+
+
+@triton.jit
+def _store(
+    values: tl.tensor,
+    codes_ptr: tl.tensor,
+    block_scales_ptr: tl.tensor,
+    origin: tl.tensor,
+    at: tl.tensor,
+    live: tl.tensor,
+    GRID: tl.constexpr,
+) -> None:
+    """Round scaled values to the grid. Each row of the tile belongs at element `origin + at`."""
+    RUN: tl.constexpr = values.shape[1]
+    if GRID == "nvfp4":
+        packed, block_scales = _encode_nvfp4(values, values.shape[0], RUN)
+        pairs, blocks = at // 2 + tl.arange(0, RUN // 2), at // 16 + tl.arange(0, RUN // 16)
+        tl.store(codes_ptr + origin // 2 + pairs, packed, mask=live)
+        tl.store(block_scales_ptr + origin // 16 + blocks, block_scales, mask=live)
+    else:
+        if GRID == "e4m3":
+            codes = values.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+        else:
+            # Adding 1.5·2²³ rounds to even and leaves the integer in the low bits.
+            codes = (values + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+        tl.store(codes_ptr + origin + (at + tl.arange(0, RUN)), codes, mask=live)
+
+
+@triton.jit
+def _rotated(
+    pointers: tl.tensor, live: tl.tensor, h: tl.tensor, RUN: tl.constexpr, PARTS: tl.constexpr
+) -> tl.tuple:
+    """The parts of each block as fp32 tiles, rotated and rounded to the dtype of x."""
+    parts = [tl.load(pointers + part * RUN, live, 0.0) for part in (0, 1, 2, 3)[:PARTS]]
+    if h is not None:
+        parts = [tl.dot(part, h, input_precision="tf32x3") for part in parts]
+        if PARTS == 4:
+            half_sum = ((parts[0] + parts[1]) + (parts[2] + parts[3])) * 0.5
+            parts = [half_sum - parts[mirror] for mirror in (3, 2, 1, 0)]
+        parts = [_round(part, h.dtype) for part in parts]
+    return [part.to(tl.float32) for part in parts]
+
+
+@triton.jit
+def _round(exact: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if DTYPE.is_bf16():
+        # A pair of bf16 whose low half is zero is already the fp32 value: one fast instruction.
+        rounded = tl.inline_asm_elementwise(
+            "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,r", [exact], tl.float32, True, 1
+        )
+    else:
+        rounded = exact.to(DTYPE).to(tl.float32)
+        rounded = tl.where(tl.abs(rounded) == float("inf"), exact, rounded)
+    return rounded
+
+
+@triton.jit
+def _scales(parts: tl.tuple, LIMIT: tl.constexpr, TOKENS: tl.constexpr) -> tl.tensor:
+    largest = tl.abs(parts[0])
+    for part in tl.static_range(1, len(parts)):
+        largest = _larger(largest, tl.abs(parts[part]))
+    amax = tl.reduce(largest.reshape(TOKENS, largest.numel // TOKENS), 1, _larger)
+    return tl.where(amax == 0, 1.0, _larger(tl.div_rn(amax, LIMIT), _SMALLEST_SCALE))
+
+
+@triton.jit
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """A NaN wins, so that it reaches the scale and through it the output."""
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _divide(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """One reciprocal a divisor, and a Newton step so that ties fall as in a true division."""
+    reciprocal = tl.div_rn(1.0, divisor)
+    estimate = x * reciprocal
+    return tl.fma(tl.fma(estimate, -divisor, x), reciprocal, estimate)
+
+
+@triton.jit
+def _encode_nvfp4(values: tl.tensor, ROWS: tl.constexpr, RUN: tl.constexpr) -> tl.tuple:
+    blocks = values.reshape(ROWS, RUN // 16, 16)
+    block_scales = _divide(tl.max(tl.abs(blocks), 2), 6.0).to(tl.float8e4nv)
+    divisor = block_scales.to(tl.float32)
+    scaled = _divide(blocks, tl.where(divisor == 0, 1.0, divisor)[:, :, None])
+    # Count the midpoints passed; a value on one has not passed it, and so goes toward zero.
+    nibbles = (scaled < 0).to(tl.int32) << 3
+    for index in tl.static_range(7):
+        nibbles += (tl.abs(scaled) > (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)[index]).to(tl.int32)
+    low, high = nibbles.reshape(ROWS, RUN // 2, 2).split()
+    return (low | (high << 4)).to(tl.uint8), block_scales.to(tl.uint8, bitcast=True)

@@ -1,0 +1,1 @@
+"""What the machine is, and what works on it."""

@@ -1,0 +1,67 @@
+import pytest
+import torch
+
+from narrowlab.numerics import hadamard, minifloat, nvfp4
+from narrowlab.ops.tokens import quantize_tokens
+from support import error, tokens
+
+GRID_ERRORS = {"int8": 0.01, "int4": 0.17, "e4m3": 0.028, "nvfp4": 0.1}
+
+
+def decoded(quantized, grid):
+    if grid == "nvfp4":
+        values = nvfp4.decode(quantized.codes, quantized.block_scales)
+    else:
+        values = minifloat.decode_e4m3(quantized.codes) if grid == "e4m3" else quantized.codes
+    return values * quantized.scales[:, None]
+
+
+@pytest.mark.parametrize("grid", GRID_ERRORS)
+def test_small_and_large_tokens_both_survive(grid, device):
+    x = tokens(3, 1024, device=device) * torch.tensor([[1e-20], [1], [1e20]]).to(device).bfloat16()
+    restored = hadamard.rotate(decoded(quantize_tokens(x, grid, 256), grid), 256)
+    for actual, expected in zip(restored, x, strict=True):
+        assert error(actual, expected) < GRID_ERRORS[grid]
+
+
+def test_rotation_may_pass_the_top_of_fp16(device):
+    x = (hadamard.matrix(256, torch.float32, torch.device("cpu"))[:2] * 16 * 6e4).half().to(device)
+    restored = hadamard.rotate(decoded(quantize_tokens(x, "int8", 256), "int8"), 256)
+    assert error(restored, x) < 1e-3
+
+
+def test_codes_match_upstream(golden):
+    vectors = golden("convrot")
+    codes, scales, _ = quantize_tokens(vectors["x"], "int8", 256)
+    assert torch.equal(codes, vectors["convrot8.act_codes"])
+    torch.testing.assert_close(scales, vectors["convrot8.act_scales"], rtol=1e-6, atol=0)
+    packed, block_scales = nvfp4.encode(vectors["x_rot"].float())
+    assert torch.equal(packed, vectors["convrot4.act_packed"])
+    assert torch.equal(block_scales, vectors["convrot4.act_block_scales"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("grid", "k", "rotation", "dtype"),
+    [
+        *(("int8", k, hadamard.block_size(k), torch.bfloat16) for k in (16, 96, 576, 3072, 3840)),
+        *(
+            ("int8", k, hadamard.block_size(k), torch.bfloat16)
+            for k in (10944, 12288, 16400, 32768)
+        ),
+        ("int8", 16384, 256, torch.float32),
+        ("int8", 1024, 64, torch.float16),
+        ("int8", 1024, 1, torch.bfloat16),
+        ("int4", 3072, 256, torch.bfloat16),
+        ("e4m3", 3072, 1, torch.bfloat16),
+        ("nvfp4", 3072, 256, torch.bfloat16),
+        ("nvfp4", 96, 1, torch.float16),
+    ],
+)
+def test_kernel_gives_the_codes_of_the_reference(grid, k, rotation, dtype):
+    x = tokens(2501 if k == 3072 else 67, k, device="cuda", dtype=dtype)
+    actual = quantize_tokens(x, grid, rotation, impl="triton")
+    expected = quantize_tokens(x, grid, rotation, impl="reference")
+    assert (actual.codes != expected.codes).float().mean() < 1e-3
+    assert error(actual.scales, expected.scales) < 1e-3
+    assert error(decoded(actual, grid), decoded(expected, grid)) < 0.05 * GRID_ERRORS[grid]

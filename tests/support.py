@@ -1,0 +1,59 @@
+"""What several test files share."""
+
+import copy
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import narrowlab as nl
+from narrowlab.formats.registry import OURS
+
+ROOT = Path(__file__).resolve().parents[1]
+NAMES = [format.name for format in OURS]
+
+
+def error(actual, expected):
+    actual, expected = actual.detach().double().cpu(), expected.detach().double().cpu()
+    return float((actual - expected).norm() / expected.norm())
+
+
+def dense(k=256, n=48, bias=True, device="cpu", dtype=torch.bfloat16, sigma=0.02):
+    layer = nn.Linear(k, n, bias=bias).requires_grad_(False)
+    layer.weight.normal_(0, sigma)
+    if bias:
+        layer.bias.normal_(0, sigma)
+    return layer.to(device, dtype)
+
+
+def mlp(device="cpu", dtype=torch.bfloat16):
+    layers = dense(256, 256), nn.LayerNorm(256), dense(256, 48)
+    return nn.Sequential(*layers).requires_grad_(False).to(device, dtype)
+
+
+def quantized(model, format):
+    return nl.quantize(copy.deepcopy(model), format)
+
+
+def tokens(*shape, device="cpu", dtype=torch.bfloat16):
+    return torch.randn(shape).to(device, dtype)
+
+
+def same_state(a, b):
+    a, b = a.state_dict(), b.state_dict()
+    return a.keys() == b.keys() and all(
+        a[key].dtype == b[key].dtype and torch.equal(a[key].cpu(), b[key].cpu()) for key in a
+    )
+
+
+class RowInt8:
+    """A researcher's format."""
+
+    name = "mine"
+
+    def quantize(self, weight):
+        scale = weight.float().abs().amax(1, keepdim=True) / 127
+        return {"weight": (weight / scale).round().to(torch.int8), "scale": scale}
+
+    def dequantize(self, tensors, shape):
+        return tensors["weight"] * tensors["scale"]
