@@ -1,0 +1,1 @@
+"""Formats, the quantized layer, whole-model conversion and checkpoints."""

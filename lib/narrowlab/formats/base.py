@@ -1,0 +1,84 @@
+"""What a format is."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+Tensors = dict[str, Tensor]
+Shape = tuple[int, int]  # of a weight: (N, K)
+
+
+class Slot(NamedTuple):
+    """The shape and dtype of one stored tensor."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def __str__(self) -> str:
+        return f"{self.dtype} of shape {self.shape}"
+
+
+Layout = dict[str, Slot]
+
+
+class Format(ABC):
+    """How a weight is stored, and how to multiply by it."""
+
+    name: str
+
+    @property
+    def handle(self) -> str:
+        """Stands for this format inside a compiled graph, which cannot hold objects."""
+        return self.name
+
+    @property
+    def prefix(self) -> str:
+        """Goes before each tensor's key to name the layer's buffer."""
+        return "weight_"
+
+    @property
+    def operand_bits(self) -> int:
+        """The width of the narrowest tensor cores that could compute the product."""
+        return 16
+
+    def why_not(self, shape: Shape) -> str | None:
+        """Why a layer of this shape cannot take the format, if it cannot."""
+        return None
+
+    def layout(self, shape: Shape) -> Layout | None:
+        """What `quantize` returns for this shape, where that is known beforehand."""
+        return None
+
+    @abstractmethod
+    def quantize(self, weight: Tensor) -> Tensors: ...
+
+    @abstractmethod
+    def dequantize(self, tensors: Tensors, shape: Shape) -> Tensor:
+        """The (N, K) weight in its original basis."""
+
+    def linear(self, x: Tensor, tensors: Tensors, bias: Tensor | None, shape: Shape) -> Tensor:
+        """x·Wᵀ + bias for (M, K) `x`, in its dtype."""
+        weight = self.dequantize(tensors, shape).to(x.dtype)
+        return functional.linear(x, weight, None if bias is None else bias.to(x.dtype))
+
+    def input_gradient(self, gradient: Tensor, tensors: Tensors, shape: Shape) -> Tensor:
+        """The (M, N) `gradient` times W: quantizing activations counts as the identity."""
+        return gradient @ self.dequantize(tensors, shape).to(gradient.dtype)
+
+
+class Bfloat16(Format):
+    """The baseline. Layers that are already 16-bit are left as they are."""
+
+    name = "bf16"
+
+    def layout(self, shape: Shape) -> Layout:
+        return {"values": Slot(shape, torch.bfloat16)}
+
+    def quantize(self, weight: Tensor) -> Tensors:
+        return {"values": weight.to(torch.bfloat16, copy=True)}
+
+    def dequantize(self, tensors: Tensors, shape: Shape) -> Tensor:
+        return tensors["values"]

@@ -1,0 +1,181 @@
+"""Reading ComfyUI's layout. Its files do not describe the model, so the skeleton does."""
+
+import json
+from typing import Any, Literal
+
+import torch
+from pydantic import BaseModel, ValidationError, model_validator
+from torch import Tensor, nn
+
+from narrowlab.formats import codecs
+from narrowlab.formats.base import Shape, Tensors
+from narrowlab.formats.checkpoint.comfy_write import EXTRAS
+from narrowlab.formats.checkpoint.contents import Contents, Layer, join, plain_tensors
+from narrowlab.formats.checkpoint.restore import linear_at
+from narrowlab.formats.linears import shape_of, weight_of
+from narrowlab.formats.registry import E5M2, from_handle
+from narrowlab.numerics import hadamard, nvfp4, packing
+from narrowlab.numerics.swizzle import padded_shape, unswizzle
+from narrowlab.results.wording import first_problem
+
+MODEL_PREFIX = "model.diffusion_model."
+LEGACY_NAMES = {"scale_weight": "weight_scale", "scale_input": "input_scale"}
+
+
+class Marker(BaseModel):
+    format: Literal["int8_tensorwise", "convrot_w4a4", "nvfp4", "float8_e4m3fn", "float8_e5m2"]
+    convrot: bool = False
+    convrot_groupsize: Literal[4, 16, 64, 256] = 256
+    linear_dtype: Literal["int4", "int8"] = "int4"
+    full_precision_matrix_mult: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lift_params(cls, fields: Any) -> Any:
+        nested = fields.get("params") if isinstance(fields, dict) else None
+        return nested | fields if isinstance(nested, dict) else fields
+
+    def our_format(self, k: int) -> str:
+        name = {
+            "int8_tensorwise": "convrot8",
+            "convrot_w4a4": "convrotcomfyw4a4",
+            "nvfp4": "w4a4",
+            "float8_e4m3fn": "w8a8fp8",
+            "float8_e5m2": E5M2.name,
+        }[self.format]
+        if name == "convrot8":
+            block = self.convrot_groupsize if self.convrot else 1
+            name += "" if 1 < block == hadamard.block_size(k) else f"+rotation={block}"
+        if name == "convrotcomfyw4a4":
+            name += "" if self.convrot_groupsize == 256 else f"+rotation={self.convrot_groupsize}"
+            name += "" if self.linear_dtype == "int4" else "+activations=int8"
+        return name + ("+activations=none" if self.full_precision_matrix_mult else "")
+
+
+def read(tensors: Tensors, metadata: dict[str, str], skeleton: nn.Module) -> Contents:
+    wanted = {
+        join(path, key): tensor
+        for path, module in skeleton.named_modules()
+        for key, tensor in plain_tensors(module).items()
+    }
+    prefix = "" if any(name.startswith(MODEL_PREFIX) for name in wanted) else MODEL_PREFIX
+    tensors = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
+    contents = Contents()
+    for path, fields in _take_markers(tensors, metadata, prefix).items():
+        module = linear_at(skeleton, path)
+        shape = shape_of(module)
+        try:
+            marker = Marker.model_validate(fields)
+            stored = _take_tensors(marker, _Entries(tensors, path), shape)
+        except ValidationError as error:
+            raise ValueError(
+                f"layer {path!r} is marked {fields} ({first_problem(error)})"
+            ) from None
+        format = from_handle(marker.our_format(shape[1]))
+        contents.layers[path] = Layer(format, shape, weight_of(module).dtype, stored)
+    if not contents.layers:
+        raise ValueError("it has no quantized layer, in narrowlab's layout or in ComfyUI's")
+    contents.plain = {
+        name: tensor.to(wanted[name].dtype) if name in wanted else tensor
+        for name, tensor in tensors.items()
+    }
+    _tie(contents, wanted)
+    return contents
+
+
+def _take_markers(tensors: Tensors, metadata: dict[str, str], prefix: str) -> dict[str, Any]:
+    """Markers by layer, from all three places that they can be."""
+    markers: dict[str, Any] = {}
+    if (legacy := tensors.pop("scaled_fp8", None)) is not None:
+        for name in list(tensors):
+            path, _, key = name.rpartition(".")
+            if key in LEGACY_NAMES:
+                tensors[join(path, LEGACY_NAMES[key])] = tensors.pop(name)
+                dtypes = legacy.dtype, tensors.get(join(path, "weight"), legacy).dtype
+                e5m2 = torch.float8_e5m2 in dtypes
+                markers[path] = {"format": "float8_e5m2" if e5m2 else "float8_e4m3fn"}
+    try:
+        layers = json.loads(metadata.get("_quantization_metadata", "{}")).get("layers", {})
+        markers |= {path.removeprefix(prefix): fields for path, fields in layers.items()}
+        for name in list(tensors):
+            path, _, key = name.rpartition(".")
+            if key == "comfy_quant":
+                markers[path] = json.loads(bytes(tensors.pop(name).tolist()))
+    except (ValueError, TypeError, AttributeError) as error:
+        raise ValueError(f"its quantization markers are damaged ({error})") from None
+    return markers
+
+
+class _Entries:
+    """One layer's tensors, each checked as it is taken out of the file's."""
+
+    def __init__(self, tensors: Tensors, path: str) -> None:
+        self.tensors, self.path = tensors, path
+
+    def __contains__(self, key: str) -> bool:
+        return join(self.path, key) in self.tensors
+
+    def take(self, key: str) -> Tensor:
+        if key not in self:
+            raise ValueError(f"it lacks the tensor {join(self.path, key)}")
+        return self.tensors.pop(join(self.path, key))
+
+    def codes(self, key: str, shape: Shape, dtype: torch.dtype) -> Tensor:
+        tensor = self.take(key)
+        if tensor.dtype not in (dtype, torch.uint8) or tensor.shape != shape:
+            raise ValueError(
+                f"it is damaged or for another model: {join(self.path, key)} should be {dtype} "
+                f"of shape {shape}, not {tensor.dtype} of shape {tuple(tensor.shape)}"
+            )
+        return tensor.view(torch.uint8)
+
+    def floats(self, key: str, count: int) -> Tensor:
+        """`count` fp32 values; a scalar is repeated."""
+        tensor = self.take(key).float().flatten()
+        if len(tensor) not in (1, count):
+            raise ValueError(f"{join(self.path, key)} has {len(tensor)} values instead of {count}")
+        return tensor.expand(count).contiguous()
+
+
+def _take_tensors(marker: Marker, entries: _Entries, shape: Shape) -> Tensors:
+    n, k = shape
+    if marker.format == "nvfp4":
+        codes = entries.codes("weight", (n + -n % 16, (k + -k % 16) // 2), torch.uint8)[:n]
+        blocks = -(-k // nvfp4.BLOCK)
+        swizzled = entries.codes("weight_scale", padded_shape(n, blocks), torch.float8_e4m3fn)
+        stored = {
+            "codes": (codes << 4) | (codes >> 4),
+            "block_scales": unswizzle(swizzled, n, blocks),
+            "scale": entries.floats("weight_scale_2", 1),
+        }
+    else:
+        if marker.format == "convrot_w4a4":
+            codes = _offset_nibbles(entries.codes("weight", (n, k // 2), torch.int8), entries.path)
+        elif marker.format == "int8_tensorwise":
+            codes = entries.codes("weight", shape, torch.int8).view(torch.int8)
+        else:
+            codes = entries.codes("weight", shape, getattr(torch, marker.format))
+        stored = {"codes": codes, "scales": entries.floats("weight_scale", n)}
+    if EXTRAS["gains"] in entries:
+        stored["gains"] = entries.floats(EXTRAS["gains"], k)
+    if EXTRAS["input_scale"] in entries:
+        stored["input_scale"] = entries.floats(EXTRAS["input_scale"], 1)[0]
+    return stored
+
+
+def _offset_nibbles(packed: Tensor, path: str) -> Tensor:
+    nibbles = packing.unpack_bits(packed, 4, packed.shape[1] * 2)
+    if bool((nibbles == 8).any()):
+        raise ValueError(f"layer {path!r} holds the code −8, outside convrot_w4a4's grid of ±7")
+    return codecs.PackedRows(4).pack((nibbles << 4).view(torch.int8) >> 4)
+
+
+def _tie(contents: Contents, wanted: Tensors) -> None:
+    """Weights that the skeleton ties stay tied, whether the file has one copy or equal ones."""
+    holder: dict[int, str] = {}
+    for name in sorted(wanted, key=lambda name: name not in contents.plain):
+        first = holder.setdefault(id(wanted[name]), name)
+        if first != name and first in contents.plain:
+            own = contents.plain.get(name, contents.plain[first])
+            if torch.equal(own, contents.plain[first]):
+                contents.aliases[name] = first

@@ -1,0 +1,101 @@
+"""Putting a checkpoint's contents into a model: all checks first, then all changes."""
+
+import torch
+from torch import Tensor, nn
+
+from narrowlab.formats.base import Slot
+from narrowlab.formats.checkpoint.contents import Contents, Layer, join, plain_tensors
+from narrowlab.formats.layer import QuantLinear
+from narrowlab.formats.linears import is_linear, shape_of, weight_of, why_not_plain
+from narrowlab.formats.scaled import Scaled
+from narrowlab.results.wording import few
+
+
+def linear_at(skeleton: nn.Module, path: str) -> nn.Module:
+    try:
+        module = skeleton.get_submodule(path)
+    except AttributeError:
+        raise ValueError(f"it is for another model: this one has no layer {path!r}") from None
+    if not is_linear(module):
+        raise ValueError(f"it is for another model: {path!r} is a {type(module).__name__} here")
+    if not isinstance(module, QuantLinear) and (reason := why_not_plain(module)):
+        raise ValueError(f"layer {path!r} cannot be quantized in this model: {reason}")
+    return module
+
+
+class Restoration:
+    """Making one raises ValueError if the contents do not fit; only `commit` changes the model."""
+
+    def __init__(self, skeleton: nn.Module, contents: Contents) -> None:
+        self.layers = {}
+        for path, layer in contents.layers.items():
+            module = linear_at(skeleton, path)
+            _check_layer(path, layer, module)
+            device = _home(weight_of(module))
+            layer.tensors = {key: tensor.to(device) for key, tensor in layer.tensors.items()}
+            self.layers[module] = layer
+        self.assignments = self._match(skeleton, contents)
+
+    def commit(self) -> None:
+        for module, key, tensor in self.assignments:
+            setattr(module, key, tensor)
+        for module, layer in self.layers.items():
+            QuantLinear.adopt(module, layer.format, layer.tensors, layer.shape, layer.dtype)
+
+    def _match(
+        self, skeleton: nn.Module, contents: Contents
+    ) -> list[tuple[nn.Module, str, Tensor]]:
+        wanted = {
+            join(path, key): (module, key, tensor)
+            for path, module in skeleton.named_modules()
+            for key, tensor in plain_tensors(module).items()
+            if not (key == "weight" and module in self.layers)
+        }
+        if extra := sorted(set(contents.plain) - set(wanted)):
+            raise ValueError(f"it is for another model: this one has no {few(extra)}")
+        assignments, missing, placed = [], [], dict[str, Tensor]()
+        for name, (module, key, old) in wanted.items():
+            transient = key in module._non_persistent_buffers_set
+            source = contents.aliases.get(name, name)
+            if source not in contents.plain:
+                if old.is_meta or not transient:
+                    missing.append(name)
+                continue
+            new = contents.plain[source]
+            if new.shape != old.shape and not transient:
+                shapes = f"{tuple(new.shape)} there and {tuple(old.shape)} here"
+                raise ValueError(f"it is for another model: {name} is {shapes}")
+            if source not in placed:
+                placed[source] = new.to(_home(old))
+            if isinstance(old, nn.Parameter) and not isinstance(placed[source], nn.Parameter):
+                trainable = old.requires_grad and new.is_floating_point()
+                placed[source] = nn.Parameter(placed[source], trainable)
+            assignments.append((module, key, placed[source]))
+        if missing:
+            raise ValueError(f"it lacks {few(missing)}, which this model needs")
+        return assignments
+
+
+def _home(tensor: Tensor) -> torch.device:
+    return torch.device("cpu") if tensor.is_meta else tensor.device
+
+
+def _check_layer(path: str, layer: Layer, module: nn.Module) -> None:
+    if layer.shape != shape_of(module):
+        shapes = f"{layer.shape} there and {shape_of(module)} here"
+        raise ValueError(f"it is for another model: layer {path!r} is {shapes}")
+    found = {key: Slot(tuple(part.shape), part.dtype) for key, part in layer.tensors.items()}
+    expected = layer.format.layout(layer.shape) or found
+    if isinstance(layer.format, Scaled):
+        if reason := layer.format.why_not_stored(layer.shape):
+            raise ValueError(f"layer {path!r} cannot be read: {reason}")
+        extras = layer.format.extras(layer.shape)
+        expected |= {key: slot for key, slot in extras.items() if key in found}
+    for key in sorted({*expected, *found}):
+        if expected.get(key) != found.get(key):
+            raise ValueError(
+                f"layer {path!r} is damaged: {layer.format.name} needs {key} to be "
+                f"{expected.get(key, 'absent')}, not {found.get(key, 'absent')}"
+            )
+        if found[key].dtype == torch.float32 and not layer.tensors[key].isfinite().all():
+            raise ValueError(f"layer {path!r} is damaged: its {key} hold NaN or infinity")

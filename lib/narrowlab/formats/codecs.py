@@ -1,0 +1,161 @@
+"""The ways to store a weight that has already been rotated. docs/formats.md has the layouts."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from narrowlab.formats.base import Layout, Shape, Slot, Tensors
+from narrowlab.numerics import integers, minifloat, nvfp4, packing
+from narrowlab.numerics.scales import row_scales
+from narrowlab.ops.decode import unpack_ints, unpack_nvfp4, unpack_trits
+
+
+class Codec(ABC):
+    """Stores a weight as a GEMM operand, perhaps packed, times one fp32 scale a row."""
+
+    @abstractmethod
+    def layout(self, shape: Shape) -> Layout: ...
+
+    @abstractmethod
+    def encode_rows(self, rows: Tensor) -> Tensors: ...
+
+    def encode(self, weight: Tensor) -> Tensors:
+        """Encode fp32 `weight` an eighth at a time, which bounds the memory that searches take."""
+        pieces = [self.encode_rows(rows) for rows in weight.chunk(8)]
+        return {key: torch.cat([piece[key] for piece in pieces]) for key in pieces[0]}
+
+    def operand(self, tensors: Tensors, shape: Shape) -> Tensor:
+        """The (N, K) matrix that the tensor cores read: int8, E4M3 as uint8, or bf16."""
+        return tensors["codes"]
+
+    def scales(self, tensors: Tensors) -> Tensor:
+        return tensors["scales"]
+
+
+def _rows(n: int, code_bytes: int, dtype: torch.dtype = torch.uint8) -> Layout:
+    return {"codes": Slot((n, code_bytes), dtype), "scales": Slot((n,), torch.float32)}
+
+
+@dataclass(frozen=True)
+class Int8Rows(Codec):
+    def layout(self, shape: Shape) -> Layout:
+        return _rows(*shape, torch.int8)
+
+    def encode_rows(self, rows: Tensor) -> Tensors:
+        codes, scales = integers.quantize_rows(rows, integers.INT8_LIMIT)
+        return {"codes": codes, "scales": scales}
+
+
+@dataclass(frozen=True)
+class E4m3Rows(Codec):
+    def layout(self, shape: Shape) -> Layout:
+        return _rows(*shape)
+
+    def encode_rows(self, rows: Tensor) -> Tensors:
+        scales = row_scales(rows, minifloat.E4M3_MAX)
+        return {"codes": minifloat.encode_e4m3(rows / scales[:, None]), "scales": scales}
+
+
+@dataclass(frozen=True)
+class E5m2Rows(E4m3Rows):
+    """Only met in ComfyUI's files."""
+
+    def encode_rows(self, rows: Tensor) -> Tensors:
+        scales = row_scales(rows, torch.finfo(torch.float8_e5m2).max)
+        codes = (rows / scales[:, None]).cpu().to(torch.float8_e5m2).view(torch.uint8)
+        return {"codes": codes.to(rows.device), "scales": scales}
+
+    def operand(self, tensors: Tensors, shape: Shape) -> Tensor:
+        return minifloat.decode_e5m2(tensors["codes"]).bfloat16()
+
+
+@dataclass(frozen=True)
+class PackedRows(Codec):
+    """`bits`-wide integers with one scale a row, which is searched below eight bits."""
+
+    bits: int
+
+    @property
+    def limit(self) -> int:
+        return int(2 ** (self.bits - 1) - 1)
+
+    def layout(self, shape: Shape) -> Layout:
+        return _rows(shape[0], shape[1] * self.bits // 8)
+
+    def pack(self, codes: Tensor) -> Tensor:
+        return packing.pack_bits(codes.view(torch.uint8) + self.limit, self.bits)
+
+    def encode_rows(self, rows: Tensor) -> Tensors:
+        quantize = integers.quantize_rows if self.bits == 8 else integers.quantize_searched
+        codes, scales = quantize(rows, self.limit)
+        return {"codes": self.pack(codes), "scales": scales}
+
+    def operand(self, tensors: Tensors, shape: Shape) -> Tensor:
+        return unpack_ints(tensors["codes"], tensors.get("ratios"), self.bits)
+
+
+@dataclass(frozen=True)
+class PackedGroups(PackedRows):
+    """A searched scale for each group, held as the ratio that folds its codes onto int8."""
+
+    @staticmethod
+    def group(k: int) -> int:
+        return next((size for size in (128, 64, 32) if k % size == 0), 16)
+
+    def layout(self, shape: Shape) -> Layout:
+        n, k = shape
+        return super().layout(shape) | {"ratios": Slot((n, k // self.group(k)), torch.float32)}
+
+    def encode_rows(self, rows: Tensor) -> Tensors:
+        groups = rows.unflatten(1, (-1, self.group(rows.shape[1])))
+        codes, group_scales = integers.quantize_searched(groups, self.limit)
+        # A group of zeros has an arbitrary scale, which must not set the scale of its row.
+        group_scales *= (codes != 0).any(-1)
+        scales = row_scales(group_scales, integers.INT8_LIMIT / self.limit)
+        ratios = group_scales / scales[:, None]
+        return {"codes": self.pack(codes.flatten(1)), "scales": scales, "ratios": ratios}
+
+
+@dataclass(frozen=True)
+class Ternary(PackedGroups):
+    """The two-bit grid, at five codes a byte."""
+
+    bits: int = 2
+
+    def layout(self, shape: Shape) -> Layout:
+        return super().layout(shape) | _rows(shape[0], -(-shape[1] // packing.TRITS_PER_BYTE))
+
+    def pack(self, codes: Tensor) -> Tensor:
+        return packing.pack_trits((codes + 1).view(torch.uint8))
+
+    def operand(self, tensors: Tensors, shape: Shape) -> Tensor:
+        return unpack_trits(tensors["codes"], tensors["ratios"], shape[1])
+
+
+@dataclass(frozen=True)
+class Nvfp4(Codec):
+    """Searched block scales under one scale for the whole tensor."""
+
+    def layout(self, shape: Shape) -> Layout:
+        n, k = shape
+        return {
+            "codes": Slot((n, k // 2), torch.uint8),
+            "block_scales": Slot((n, k // nvfp4.BLOCK), torch.uint8),
+            "scale": Slot((1,), torch.float32),
+        }
+
+    def encode(self, weight: Tensor) -> Tensors:
+        scale = row_scales(weight.reshape(1, -1), nvfp4.LIMIT)
+        return super().encode(weight / scale) | {"scale": scale}
+
+    def encode_rows(self, rows: Tensor) -> Tensors:
+        codes, block_scales = nvfp4.encode(rows, search=True)
+        return {"codes": codes, "block_scales": block_scales}
+
+    def operand(self, tensors: Tensors, shape: Shape) -> Tensor:
+        return unpack_nvfp4(tensors["codes"], tensors["block_scales"])
+
+    def scales(self, tensors: Tensors) -> Tensor:
+        return tensors["scale"].repeat(len(tensors["codes"]))

@@ -1,0 +1,58 @@
+"""The modules that are matrix products: `nn.Linear`, and the `Conv1D` of GPT-2 and its kin."""
+
+from typing import cast
+
+from torch import Tensor, nn
+
+from narrowlab.formats.base import Shape
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    kind = type(module)
+    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or is_conv1d(module)
+
+
+def weight_of(layer: nn.Module) -> Tensor:
+    """The weight as (N, K). A Conv1D stores its transpose."""
+    weight = cast(Tensor, layer.weight).detach()
+    return weight.T if is_conv1d(layer) else weight
+
+
+def shape_of(layer: nn.Module) -> Shape:
+    n, k = weight_of(layer).shape
+    return n, k
+
+
+def why_not_plain(layer: nn.Module) -> str | None:
+    """What `layer` does beyond x·Wᵀ + bias, and would stop doing if it were converted."""
+    forward = vars(layer).get("_old_forward") or layer.forward
+    if getattr(forward, "__func__", None) is not (
+        type(layer).forward if is_conv1d(layer) else nn.Linear.forward
+    ):
+        return f"{type(layer).__name__} has a forward of its own"
+    if "weight" not in layer._parameters:
+        return "its weight is computed, not stored"
+    if isinstance(layer.weight, nn.parameter.UninitializedParameter):
+        return "it is lazy, and has not run yet"
+    return None
+
+
+def become(layer: nn.Module, kind: type[nn.Module]) -> None:
+    """Change the class of `layer`, also where accelerate's hook has put its `forward` aside."""
+    layer.__class__ = kind
+    if "_old_forward" in vars(layer):
+        vars(layer)["_old_forward"] = kind.forward.__get__(layer)
+
+
+def as_linear(layer: nn.Module) -> nn.Linear:
+    """`layer` itself, turned into an `nn.Linear` if it is a Conv1D."""
+    if is_conv1d(layer):
+        weight = weight_of(layer).contiguous()
+        become(layer, nn.Linear)
+        layer.weight = nn.Parameter(weight, requires_grad=False)
+        vars(layer).update(out_features=weight.shape[0], in_features=weight.shape[1])
+    return cast(nn.Linear, layer)

@@ -1,0 +1,209 @@
+"""Deciding, before anything changes, what becomes of each layer."""
+
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from narrowlab.formats.base import Shape
+from narrowlab.formats.layer import QuantLinear, encode
+from narrowlab.formats.libraries import Library, is_library_weight, why_unavailable
+from narrowlab.formats.linears import is_linear, shape_of, weight_of, why_not_plain
+from narrowlab.formats.patterns import Patterns, as_list, best_match
+from narrowlab.formats.registry import BF16, AnyFormat, resolve
+from narrowlab.formats.storage import leaves, resident_bytes, storage_id
+from narrowlab.results.wording import suggest
+
+if TYPE_CHECKING:
+    import pandas
+
+KEPT = "kept in 16 bits"
+
+
+@dataclass
+class Step:
+    """One weight: it takes `format`, unless there is a `reason`."""
+
+    name: str
+    module: nn.Module
+    shape: tuple[int, ...]
+    bytes_before: int
+    bytes_after: int
+    format: AnyFormat | None = None
+    reason: str | None = None
+    expected: bool = False  # the caller asked for this skip, or can be assumed to know of it
+
+    @property
+    def label(self) -> str:
+        return self.name or "the layer"
+
+
+def plan(
+    model: nn.Module,
+    format: Any,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    min_features: int = 0,
+) -> "pandas.DataFrame":
+    """What `quantize` would do with the same arguments: one row a weight matrix. Changes nothing."""
+    import pandas
+
+    columns = ["layer", "shape", "status", "format", "reason", "bytes_before", "bytes_after"]
+    rows = [
+        (
+            step.name,
+            step.shape,
+            "skipped" if step.reason else "converted",
+            step.format.name if step.format and not step.reason else "",
+            step.reason or "",
+            step.bytes_before,
+            step.bytes_after,
+        )
+        for step in Planner(model, format, include, exclude, min_features).steps()
+    ]
+    return pandas.DataFrame(rows, columns=columns)
+
+
+class Planner:
+    def __init__(
+        self, model: nn.Module, format: Any, include: Patterns, exclude: Patterns, min_features: int
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(
+                f"expected an nn.Module, got {type(model).__name__}; "
+                "for a pipeline, pass its transformer or unet"
+            )
+        if not isinstance(min_features, int) or min_features < 0:
+            raise ValueError(f"min_features must be a whole number, got {min_features!r}")
+        recipe = format if isinstance(format, Mapping) else {"*": format}
+        self.recipe = {pattern: resolve(recipe[pattern]) for pattern in as_list(recipe, "a recipe")}
+        self.include = ["*"] if include is None else as_list(include, "include")
+        self.exclude = as_list(exclude, "exclude")
+        self.min_features = min_features
+        self.names: dict[nn.Module, list[str]] = defaultdict(list)
+        for name, module in model.named_modules(remove_duplicate=False):
+            self.names[module].append(name)
+        self.owners: dict[int, list[nn.Module]] = defaultdict(list)
+        for module in self.names:
+            for _, parameter in _parameters(module):
+                self.owners[_identity(parameter)].append(module)
+        self._sizes: dict[tuple[Any, ...], int] = {}
+
+    def steps(self) -> list[Step]:
+        self._warn_of_idle_patterns()
+        steps: list[Step] = []
+        for module in self.names:
+            steps += [self._step(module)] if is_linear(module) else self._other_weights(module)
+        return steps
+
+    def _step(self, layer: nn.Module) -> Step:
+        names = self.names[layer]
+        own = [*_parameters(layer), *layer.named_buffers(recurse=False)]
+        size = sum(leaf.nbytes for key, tensor in own if key != "bias" for leaf in leaves(tensor))
+        lazy = isinstance(layer._parameters.get("weight"), nn.parameter.UninitializedParameter)
+        step = Step(names[0], layer, () if lazy else shape_of(layer), size, size)
+        if (pattern := best_match(self.recipe, names)) is not None:
+            step.format = self.recipe[pattern]
+        step.reason = self._why_unwanted(step)
+        step.expected = step.reason is not None
+        if step.format and not step.reason:
+            step.reason = self._why_impossible(layer, step.format)
+        if step.format and not step.reason:
+            if (after := self._size(layer, step.format)) <= size:
+                step.bytes_after = after
+            else:
+                step.reason = f"it would grow from {size} to {after} bytes"
+        return step
+
+    def _why_unwanted(self, step: Step) -> str | None:
+        layer, names = step.module, self.names[step.module]
+        if (pattern := best_match(self.exclude, names)) is not None:
+            return f"excluded by {pattern!r}"
+        if best_match(self.include, names) is None:
+            return "not included"
+        if step.format is None:
+            return "not in the recipe"
+        if best_match(["lora_*"], names):
+            return "part of a LoRA adapter"
+        if isinstance(layer, QuantLinear):
+            return None
+        if step.shape and min(step.shape) < max(self.min_features, 1):
+            return f"narrower than min_features={self.min_features}"
+        if step.format is BF16 and step.shape and weight_of(layer).element_size() == 2:
+            return KEPT
+        return None
+
+    def _why_impossible(self, layer: nn.Module, format: AnyFormat) -> str | None:
+        if isinstance(layer, QuantLinear):
+            return f"already quantized to {layer.format.name}"
+        if is_library_weight(layer._parameters.get("weight")):
+            return "already quantized by another library"
+        if reason := why_not_plain(layer):
+            return reason
+        weight = weight_of(layer)
+        if not weight.is_floating_point() or weight.element_size() < 2:
+            return f"its weight is {weight.dtype}"
+        sharers = self.owners[_identity(layer.get_parameter("weight"))]
+        if others := [self.names[owner][0] for owner in sharers if owner is not layer]:
+            return f"its weight is tied to {others[0]}"
+        if isinstance(format, Library):
+            reason = why_unavailable(format, _real_device(weight), weight.dtype)
+        return reason or format.why_not(shape_of(layer))
+
+    def _size(self, layer: nn.Module, format: AnyFormat) -> int:
+        """From the format's layout, or else by converting one weight of each shape."""
+        weight, shape = weight_of(layer), shape_of(layer)
+        key = (id(format), shape, weight.dtype)
+        if key not in self._sizes:
+            self._sizes[key] = _converted_bytes(format, weight, shape)
+        return self._sizes[key]
+
+    def _other_weights(self, module: nn.Module) -> Iterator[Step]:
+        """Embeddings, convolutions and stacked experts are listed, to show what stays dense."""
+        names, kind = self.names[module], type(module).__name__
+        for key, weight in _parameters(module):
+            if weight.ndim >= 2:
+                name = f"{names[0]}.{key}".lstrip(".")
+                size = sum(leaf.nbytes for leaf in leaves(weight))
+                experts = weight.ndim == 3 and len(weight) > 1 and "Conv" not in kind
+                wanted = best_match(self.include, [name]) and not best_match(self.exclude, [name])
+                reason = f"a {weight.ndim}-D weight of {kind}, which is not a linear layer"
+                expected = not (experts and wanted)
+                yield Step(name, module, tuple(weight.shape), size, size, None, reason, expected)
+
+    def _warn_of_idle_patterns(self) -> None:
+        names = [name for aliases in self.names.values() for name in aliases]
+        for pattern in (*self.recipe, *self.include, *self.exclude):
+            if best_match([pattern], names) is None:
+                parts = sorted({part for name in names for part in name.split(".") if part})
+                hint = f"; {suggest(pattern, parts)}" if parts else ""
+                warnings.warn(f"the pattern {pattern!r} matches no layer{hint}", stacklevel=4)
+
+
+def _parameters(module: nn.Module) -> list[tuple[str, Tensor]]:
+    own = module.named_parameters(recurse=False)
+    return [(key, tensor) for key, tensor in own if not nn.parameter.is_lazy(tensor)]
+
+
+def _identity(parameter: Tensor) -> int:
+    """Equal for tied weights, and not for neighbours in one flat buffer."""
+    return hash((storage_id(parameter), parameter.storage_offset()))
+
+
+def _real_device(weight: Tensor) -> torch.device:
+    return torch.device("cpu") if weight.is_meta else weight.device
+
+
+def _converted_bytes(format: AnyFormat, weight: Tensor, shape: Shape) -> int:
+    if isinstance(format, Library):
+        return resident_bytes(format.sample(shape, _real_device(weight), weight.dtype))
+    if layout := format.layout(shape):
+        return sum(math.prod(slot.shape) * slot.dtype.itemsize for slot in layout.values())
+    if weight.is_meta:
+        weight = torch.randn(shape, generator=torch.Generator(), device="cpu").to(weight.dtype)
+    return sum(tensor.nbytes for tensor in encode(format, weight).values())

@@ -1,0 +1,60 @@
+"""Every format, by name."""
+
+from functools import cache, reduce
+from typing import Any
+
+from narrowlab.formats import codecs
+from narrowlab.formats.base import Bfloat16, Format
+from narrowlab.formats.custom import LIVE, Custom
+from narrowlab.formats.libraries import LIBRARY_FORMATS, Library
+from narrowlab.formats.scaled import Scaled
+from narrowlab.results.wording import suggest
+
+AnyFormat = Format | Library
+
+BF16 = Bfloat16()
+
+# A format listed here joins the hazard tests and the memory study's defaults.
+OURS: tuple[Format, ...] = (
+    Scaled("convrot8", codecs.Int8Rows(), "int8"),
+    Scaled("convrotint8", codecs.PackedRows(8), "int8"),
+    *(Scaled(f"convrotint{bits}", codecs.PackedGroups(bits), "int8") for bits in range(7, 1, -1)),
+    Scaled("convrotbitnet", codecs.Ternary(), "int8"),
+    Scaled("convrotcomfyw4a4", codecs.PackedRows(4), "int4", k_multiple=256),
+    Scaled("convrot4", codecs.Nvfp4(), "nvfp4"),
+    Scaled("w8a8fp8", codecs.E4m3Rows(), "e4m3", rotation=1),
+    Scaled("w4a4", codecs.Nvfp4(), "nvfp4", rotation=1),
+)
+E5M2 = Scaled("comfy_e5m2", codecs.E5m2Rows(), None, rotation=1)
+
+_OFFERED: tuple[AnyFormat, ...] = (BF16, *OURS, *LIBRARY_FORMATS)
+BY_NAME = {format.name: format for format in _OFFERED}
+
+
+def resolve(format: Any) -> AnyFormat:
+    """The format that a name or a researcher's object stands for."""
+    if isinstance(format, str):
+        return _named(format.strip().lower())
+    if isinstance(format, Format | Library):
+        return format
+    custom = Custom(format)
+    if custom.name.lower() in (*BY_NAME, E5M2.name):
+        raise ValueError(f"{custom.name!r} is a built-in format; give yours another name")
+    return custom
+
+
+def from_handle(handle: str) -> Format:
+    format = LIVE[handle] if "#" in handle else _named(handle)
+    assert isinstance(format, Format)
+    return format
+
+
+@cache
+def _named(name: str) -> AnyFormat:
+    stem, *options = name.split("+")
+    format = E5M2 if stem == E5M2.name else BY_NAME.get(stem)
+    if isinstance(format, Scaled):
+        return reduce(Scaled.variant, options, format)
+    if format is None or options:
+        raise ValueError(f"there is no format {name!r}; {suggest(name, BY_NAME)}")
+    return format

@@ -1,0 +1,100 @@
+"""Our formats: a rotation, a codec for the weight, and a grid for the activations."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from narrowlab.formats.base import Format, Layout, Shape, Slot, Tensors
+from narrowlab.formats.codecs import Codec
+from narrowlab.numerics import hadamard
+from narrowlab.ops.decode import scale_rows
+from narrowlab.ops.gemm import scaled_gemm
+from narrowlab.ops.nvfp4_gemm import nvfp4_gemm
+from narrowlab.ops.tokens import Grid, quantize_tokens
+
+
+@dataclass(frozen=True)
+class Scaled(Format):
+    name: str
+    codec: Codec
+    activations: Grid | None  # None leaves them unquantized
+    rotation: int | None = None  # the block size; None takes the largest that divides K
+    k_multiple: int = 16
+
+    @property
+    def prefix(self) -> str:
+        # Rotated and unrotated codes look alike, so a state dict must not let them mix.
+        return "weight_" if self.rotation == 1 else "rotated_"
+
+    @property
+    def operand_bits(self) -> int:
+        return {None: 16, "nvfp4": 4}.get(self.activations, 8)
+
+    def variant(self, option: str) -> "Scaled":
+        """This format with one option changed, as in `rotation=64` or `activations=none`."""
+        name, (key, _, value) = f"{self.name}+{option}", option.partition("=")
+        if key == "rotation" and value in map(str, hadamard.BLOCK_SIZES):
+            return replace(self, name=name, rotation=int(value), k_multiple=max(16, int(value)))
+        if option == "activations=none":
+            return replace(self, name=name, activations=None)
+        if option == "activations=int8" and self.activations == "int4":
+            return replace(self, name=name, activations="int8")
+        raise ValueError(f"format {self.name!r} has no option {option!r}")
+
+    def block_size(self, k: int) -> int:
+        return self.rotation or hadamard.block_size(k)
+
+    def why_not(self, shape: Shape) -> str | None:
+        if shape[1] % self.k_multiple:
+            return f"{self.name} needs K divisible by {self.k_multiple}, got {shape[1]}"
+        return None
+
+    def why_not_stored(self, shape: Shape) -> str | None:
+        """Like `why_not`, for a layer from a file: unrotated bytes can have any K, if slowly."""
+        one_byte_each = self.layout(shape)["codes"].shape == shape
+        return None if self.rotation == 1 and one_byte_each else self.why_not(shape)
+
+    def extras(self, shape: Shape) -> Layout:
+        """What a layer from a ComfyUI file may hold beyond `layout`.
+
+        `gains` multiply the input first. `input_scale` is only kept, to be written back.
+        """
+        return {"gains": Slot(shape[1:], torch.float32), "input_scale": Slot((), torch.float32)}
+
+    def layout(self, shape: Shape) -> Layout:
+        return self.codec.layout(shape)
+
+    def quantize(self, weight: Tensor) -> Tensors:
+        block = self.block_size(weight.shape[1])
+        return self.codec.encode(hadamard.rotate(weight.float().contiguous(), block))
+
+    def dequantize(self, tensors: Tensors, shape: Shape) -> Tensor:
+        return self._unrotate(self._decode(tensors, shape, torch.float32), tensors)
+
+    def linear(self, x: Tensor, tensors: Tensors, bias: Tensor | None, shape: Shape) -> Tensor:
+        block = self.block_size(shape[1])
+        if "gains" in tensors:
+            x = (x * tensors["gains"]).to(x.dtype)
+        if self.activations is None:
+            weight = self._decode(tensors, shape, x.dtype)
+            bias = None if bias is None else bias.to(x.dtype)
+            return functional.linear(hadamard.rotate(x, block), weight, bias)
+        tokens = quantize_tokens(x, self.activations, block)
+        scales = self.codec.scales(tensors)
+        if self.activations == "nvfp4":
+            codes, block_scales = tensors["codes"], tensors["block_scales"]
+            return nvfp4_gemm(*tokens, codes, scales, block_scales, bias, x.dtype)
+        operand = self.codec.operand(tensors, shape)
+        return scaled_gemm(tokens.codes, tokens.scales, operand, scales, bias, x.dtype)
+
+    def input_gradient(self, gradient: Tensor, tensors: Tensors, shape: Shape) -> Tensor:
+        return self._unrotate(gradient @ self._decode(tensors, shape, gradient.dtype), tensors)
+
+    def _decode(self, tensors: Tensors, shape: Shape, dtype: torch.dtype) -> Tensor:
+        return scale_rows(self.codec.operand(tensors, shape), self.codec.scales(tensors), dtype)
+
+    def _unrotate(self, rows: Tensor, tensors: Tensors) -> Tensor:
+        rows = hadamard.rotate(rows, self.block_size(rows.shape[1]))
+        return (rows * tensors["gains"]).to(rows.dtype) if "gains" in tensors else rows

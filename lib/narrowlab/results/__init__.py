@@ -1,0 +1,1 @@
+"""Rows, the result file, and ratios between rows. Nothing here imports torch."""

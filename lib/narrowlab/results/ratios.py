@@ -1,0 +1,61 @@
+"""Speedups with intervals, derived from stored samples."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from narrowlab.results.schema import Labels, Result, Row
+
+RESAMPLES = 1000
+
+
+class Ratio(NamedTuple):
+    """A ratio of medians, and its 95% bootstrap interval."""
+
+    value: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.value:.2f}× ({self.low:.2f}–{self.high:.2f})"
+
+
+def geomean_speedup(pairs: Sequence[tuple[Row, Row]]) -> Ratio:
+    """The geometric mean, over (baseline, contender) pairs, of baseline time over contender time."""
+    logs = [_log_medians(tuple(a.samples_us)) - _log_medians(tuple(b.samples_us)) for a, b in pairs]
+    observed, *resampled = np.exp(np.mean(logs, axis=0))
+    low, high = np.percentile(resampled, [2.5, 97.5])
+    return Ratio(float(observed), float(min(low, observed)), float(max(high, observed)))
+
+
+def speedup(
+    result: Result,
+    contender: str,
+    mode: Labels,
+    cases: Sequence[Labels],
+    over: str | None = None,
+    over_mode: Labels | None = None,
+) -> Ratio | None:
+    """Over `cases`, against the baseline or `over`, whose mode `over_mode` amends.
+
+    None unless both sides were correct and timed on every case: a mean over fewer would flatter.
+    """
+    pairs = []
+    for case in cases:
+        theirs = result.select(over or result.baseline, case, mode | (over_mode or {}))
+        ours = result.select(contender, case, mode)
+        if not (theirs and ours and theirs[0].samples_us and ours[0].samples_us):
+            return None
+        pairs.append((theirs[0], ours[0]))
+    return geomean_speedup(pairs) if pairs else None
+
+
+@lru_cache(maxsize=4096)
+def _log_medians(samples: tuple[float, ...]) -> NDArray[np.float64]:
+    """The log of the median, then of each resample's. The samples seed the draw, so it repeats."""
+    generator = np.random.default_rng(np.array(samples, dtype=np.float64).view(np.uint64))
+    draws = generator.choice(samples, (RESAMPLES, len(samples)))
+    return np.log(np.median(np.vstack([samples, draws]), axis=1))

@@ -1,0 +1,86 @@
+"""The result of a run, as plain data. docs/results.md describes the file."""
+
+import json
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeFloat, model_validator
+
+SCHEMA = 1
+
+Labels = dict[str, bool | int | str]
+Status = Literal["ok", "skipped", "failed", "wrong"]
+
+BASELINES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}  # by the run's dtype
+CONTROL = "control"  # the baseline entered a second time, to show the noise
+
+
+class Row(BaseModel):
+    """What one contender did on one case in one mode."""
+
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+    case: Labels
+    contender: str
+    mode: Labels
+    status: Status = "ok"
+    reason: str | None = None
+    impl: str | None = None
+    emulated: bool = False
+    metrics: dict[str, int | FiniteFloat | None] = {}
+    samples_us: list[NonNegativeFloat] = []
+    series: dict[str, list[float]] = {}
+    flags: list[str] = []
+
+    @property
+    def key(self) -> str:
+        return json.dumps([self.case, self.contender, self.mode], sort_keys=True)
+
+
+class Result(BaseModel):
+    """`complete` says that the run reached its end; rows may have failed on the way."""
+
+    model_config = ConfigDict(extra="allow", populate_by_name=True)
+
+    version: Literal[1] = Field(default=1, alias="schema")
+    study: str
+    complete: bool
+    parameters: dict[str, Any]
+    environment: dict[str, Any]
+    rows: list[Row]
+
+    @model_validator(mode="after")
+    def _rows_are_distinct(self) -> "Result":
+        if len({row.key for row in self.rows}) < len(self.rows):
+            raise ValueError("two rows have the same case, contender and mode")
+        return self
+
+    @property
+    def baseline(self) -> str:
+        return BASELINES[self.parameters.get("dtype", "bfloat16")]
+
+    @property
+    def contenders(self) -> list[str]:
+        """In the order that they were asked for, the control left out."""
+        present = [row.contender for row in self.rows if row.contender != CONTROL]
+        asked = [self.baseline, *self.parameters.get("formats", [])]
+        return list(dict.fromkeys([name for name in asked if name in present] + present))
+
+    def select(
+        self, contender: str | None = None, case: Labels | None = None, mode: Labels | None = None
+    ) -> list[Row]:
+        """The `ok` rows that have all the given labels."""
+        return [
+            row
+            for row in self.rows
+            if row.status == "ok"
+            and contender in (None, row.contender)
+            and (case or {}).items() <= row.case.items()
+            and (mode or {}).items() <= row.mode.items()
+        ]
+
+    def metric(
+        self, name: str, contender: str, case: Labels | None = None, mode: Labels | None = None
+    ) -> float | None:
+        """The metric from the first matching row that has it."""
+        values = (row.metrics.get(name) for row in self.select(contender, case, mode))
+        return next((value for value in values if value is not None), None)

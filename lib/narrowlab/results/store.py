@@ -1,0 +1,86 @@
+"""Run folders and their result files."""
+
+import json
+import secrets
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from narrowlab.results.atomic import write_text
+from narrowlab.results.schema import SCHEMA, Result
+from narrowlab.results.wording import first_problem
+
+RESULT_FILE = "result.json"
+REPORT_FILE = "report.html"
+
+
+def result_path(run: Path) -> Path:
+    """`run` is a run's folder, or its result file."""
+    return run / RESULT_FILE if run.is_dir() else run
+
+
+def read(run: Path) -> Result:
+    path = result_path(run)
+    if not path.is_file():
+        raise FileNotFoundError(f"cannot read {path}: there is no such file")
+    try:
+        fields = json.loads(path.read_bytes())  # bytes, so that a BOM or UTF-16 is understood
+    except ValueError as error:
+        raise ValueError(f"cannot read {path}: truncated, or not JSON ({error})") from None
+    version = fields.get("schema") if isinstance(fields, dict) else None
+    if not isinstance(version, int):
+        raise ValueError(f"cannot read {path}: it has no schema number, so it is not a result")
+    if version > SCHEMA:
+        raise ValueError(
+            f"cannot read {path}: it has schema {version}, and this narrowlab reads up to "
+            f"{SCHEMA}; upgrade narrowlab"
+        )
+    try:
+        return Result.model_validate(fields)
+    except ValidationError as error:
+        raise ValueError(f"cannot read {path}: it is damaged ({first_problem(error)})") from None
+
+
+def write(result: Result, folder: Path) -> None:
+    """Strict JSON with one row a line, which keeps diffs of reference runs readable."""
+
+    def dump(value: Any, indent: int | None = None) -> str:
+        return json.dumps(value, indent=indent, ensure_ascii=False, allow_nan=False)
+
+    fields = result.model_dump(mode="json", by_alias=True)
+    rows = ",\n".join(f"    {dump(row)}" for row in fields.pop("rows"))
+    head = dump(fields, indent=2).removesuffix("\n}")
+    write_text(folder / RESULT_FILE, f'{head},\n  "rows": [\n{rows}\n  ]\n}}\n')
+
+
+def reports_root() -> Path:
+    """The checkout's `reports/`, or else the working directory's."""
+    checkout = Path(__file__).resolve().parents[3]
+    is_checkout = (checkout / "lib" / "narrowlab").is_dir() and (checkout / "notebooks").is_dir()
+    return (checkout if is_checkout else Path.cwd()) / "reports"
+
+
+def fresh_name(study: str) -> Path:
+    """A dated folder that does not exist yet. Its random end keeps simultaneous runs apart."""
+    return reports_root() / f"{study}-{datetime.now():%Y-%m-%d-%H%M%S}-{secrets.token_hex(2)}"
+
+
+def check_free(folder: Path) -> None:
+    if any((folder / name).exists() for name in (RESULT_FILE, REPORT_FILE)):
+        raise FileExistsError(f"out: {folder} already holds a run; name another folder")
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"out: {folder} is a file; name a folder")
+
+
+def claim(study: str, out: Path | None) -> Path:
+    """A folder that no other run has: `out`, or a new dated one."""
+    folder = out or fresh_name(study)
+    check_free(folder)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / RESULT_FILE).touch(exist_ok=False)  # atomic, so two runs cannot both succeed
+    except OSError as error:
+        raise OSError(f"out: cannot start a run in {folder} ({error.strerror})") from None
+    return folder

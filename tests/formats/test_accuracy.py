@@ -1,0 +1,80 @@
+"""Our formats against the codes and errors of the upstream implementations."""
+
+from functools import cache
+
+import pytest
+import torch
+
+from narrowlab.formats.registry import BY_NAME
+from narrowlab.formats.storage import resident_bytes
+from narrowlab.studies.layers import frozen_linear, gaussian_case
+from support import NAMES, error, quantized
+
+# Bits a weight, weight error, output error, and output error with outliers, at 256×3072→3072.
+UPSTREAM = {
+    "convrot8": (8.01, 0.00865, 0.01238, 0.01196),
+    "convrotint8": (8.01, 0.00865, 0.01238, 0.01196),
+    "convrotint7": (7.26, 0.01548, 0.01788, 0.01760),
+    "convrotint6": (6.26, 0.02744, 0.02885, 0.02862),
+    "convrotint5": (5.26, 0.05307, 0.05397, 0.05401),
+    "convrotint4": (4.26, 0.10600, 0.10650, 0.10641),
+    "convrotint3": (3.26, 0.21082, 0.21165, 0.21006),
+    "convrotint2": (2.26, 0.43269, 0.43359, 0.43354),
+    "convrotbitnet": (1.86, 0.43269, 0.43359, 0.43354),
+    "convrot4": (4.50, 0.08601, 0.12813, 0.13451),
+    "convrotcomfyw4a4": (4.01, 0.11338, 0.19113, 0.18149),
+    "w8a8fp8": (8.01, 0.02648, 0.03749, 0.03726),  # torchao's dynamic FP8
+    "w4a4": (4.50, 0.08602, 0.13424, 0.12534),  # searched weights; torchao's dynamic NVFP4
+}
+
+
+@cache
+def case(outliers):
+    return [part.bfloat16() for part in gaussian_case(256, 3072, 3072, 0, outliers)]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_size_and_errors_are_no_worse_than_upstream(name, device):
+    bits, weight_error, *output_errors = UPSTREAM[name]
+    dense = frozen_linear(case(0)[0].to(device))
+    layer = quantized(dense, name)
+    assert 8 * resident_bytes(layer) / 3072**2 == pytest.approx(bits, rel=0.02)
+    decoded = layer.format.dequantize(layer.tensors, (3072, 3072))
+    assert error(decoded, dense.weight) <= 1.01 * weight_error
+    for outliers, expected in zip((0, 30), output_errors, strict=True):
+        x = case(outliers)[1].to(device)
+        exact = (x.float() @ dense.weight.float().T).bfloat16()
+        assert error(layer(x), exact) <= 1.01 * expected
+
+
+GOLDEN_KEYS = {
+    "convrot8": {"codes": "codes", "scales": "scales"},
+    "convrot4": {"codes": "packed", "block_scales": "block_scales", "scale": "tensor_scale"},
+    "convrotcomfyw4a4": {"codes": "packed"},
+    **{
+        f"convrot{kind}": {"codes": "packed", "scales": "row_scales", "ratios": "ratios"}
+        for kind in ("int3", "int4", "int6", "bitnet")
+    },
+}
+
+
+@pytest.mark.parametrize("name", GOLDEN_KEYS)
+def test_codes_and_outputs_match_upstream(name, golden):
+    vectors = golden("convrot")
+    layer = quantized(frozen_linear(vectors["weight"], vectors["bias"]), name)
+    for ours, theirs in GOLDEN_KEYS[name].items():
+        actual, expected = layer.tensors[ours], vectors[f"{name}.{theirs}"]
+        torch.testing.assert_close(actual, expected, rtol=1e-6 * actual.is_floating_point(), atol=0)
+    if f"{name}.int8" in vectors:
+        operand = BY_NAME[name].codec.operand(layer.tensors, (32, 256))
+        assert torch.equal(operand, vectors[f"{name}.int8"])
+    if f"{name}.y" in vectors:
+        torch.testing.assert_close(layer(vectors["x"]), vectors[f"{name}.y"], rtol=2**-7, atol=0)
+
+
+def test_gradient_matches_upstream(golden):
+    vectors = golden("convrot")
+    x = vectors["x"].requires_grad_()
+    quantized(frozen_linear(vectors["weight"]), "convrot8")(x).backward(vectors["grad_y"])
+    # Upstream rounds its scales to bf16 before decoding, so the last bit differs.
+    assert error(x.grad, vectors["convrot8.grad_x"]) < 2**-7
