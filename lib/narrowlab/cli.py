@@ -1,0 +1,138 @@
+"""The `narrowlab` command. Heavy imports wait inside the commands that need them."""
+
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from narrowlab.results import store
+from narrowlab.results.wording import suggest
+
+app = typer.Typer(
+    help="A workbench for low-precision inference.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        typer.echo(f"error: {error}", err=True)
+        raise typer.Exit(2) from None
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def run(context: typer.Context, study: str) -> None:
+    """Run a study's notebook and draw its report: narrowlab run micro -p M 4096."""
+    import papermill
+
+    with _plain_errors():
+        notebook, given = _notebook(study), _pairs(context.args)
+        module = import_module(f"narrowlab.studies.{notebook.stem}")
+        out = module.Parameters.resolve(**given).out or store.fresh_name(notebook.stem)
+        store.check_free(out)
+    with tempfile.TemporaryDirectory() as scratch:
+        executed = Path(scratch) / notebook.name
+        try:
+            papermill.execute_notebook(
+                notebook,
+                executed,
+                given | {"out": str(out)},
+                progress_bar=False,
+                stdout_file=sys.stdout,
+                stderr_file=sys.stderr,
+            )
+        except papermill.PapermillExecutionError as error:
+            typer.echo(f"error: {error.ename}: {error.evalue}", err=True)
+            raise typer.Exit(1) from None
+        finally:
+            if executed.exists() and out.is_dir() and not (out / notebook.name).exists():
+                (out / notebook.name).write_bytes(executed.read_bytes())
+    with _plain_errors():
+        result = store.read(out)
+    typer.echo(repr(import_module("narrowlab.views.report").draw(result)))
+    raise typer.Exit(0 if result.complete else 1)
+
+
+@app.command()
+def report(
+    source: Annotated[
+        Path, typer.Argument(help="A run's folder or result.json, or an executed notebook.")
+    ],
+    out: Annotated[
+        Path | None, typer.Option(help="The HTML file; by default beside SOURCE.")
+    ] = None,
+    code: Annotated[bool, typer.Option(help="Show a notebook's code as well.")] = False,
+) -> None:
+    """Draw a stored run, or export a notebook, as one HTML file that works offline."""
+    with _plain_errors():
+        if out is not None and out.suffix.lower() not in (".html", ".htm"):
+            raise ValueError(f"--out must name an .html file, not {out}")
+        if source.suffix.lower() == ".ipynb":
+            from narrowlab.views.notebook import export
+
+            export(source, target := out or source.with_suffix(".html"), with_code=code)
+        else:
+            from narrowlab.views.report import draw
+
+            target = out or store.result_path(source).with_name(store.REPORT_FILE)
+            draw(store.read(source)).save(target)
+    typer.echo(target)
+
+
+@app.command()
+def doctor(
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:1 or mps.")] = "auto",
+    build: Annotated[
+        bool, typer.Option(help="Also try formats that compile an extension.")
+    ] = False,
+) -> None:
+    """Show versions, the device, and which kernels and formats work here, or why not."""
+    import torch
+
+    from narrowlab.studies.doctor import examine
+    from narrowlab.studies.parameters.common import parse_device
+
+    with _plain_errors():
+        chosen = torch.device(parse_device(device))
+    for heading, lines in examine(chosen, build):
+        typer.secho(heading, bold=True)
+        for name, verdict in lines:
+            typer.echo(f"  {name:<30}{verdict}")
+
+
+def _notebook(study: str) -> Path:
+    """Inside an installed package, or at the top of the checkout."""
+    package = Path(__file__).resolve().parent
+    folder = (
+        package / "notebooks"
+        if (package / "notebooks").is_dir()
+        else package.parents[1] / "notebooks"
+    )
+    studies = import_module("narrowlab.views.report").VIEWS
+    if (name := study.lower().removesuffix(".ipynb").replace("-", "_")) not in studies:
+        raise ValueError(f"there is no study {study!r}; {suggest(study, studies)}")
+    return folder / f"{name}.ipynb"
+
+
+def _pairs(words: list[str]) -> dict[str, Any]:
+    triples = [words[start : start + 3] for start in range(0, len(words), 3)]
+    for triple in triples:
+        if len(triple) < 3 or triple[0] not in ("-p", "--parameters"):
+            raise ValueError(
+                f"expected -p NAME VALUE, got {' '.join(triple)!r}; quote a value that has spaces"
+            )
+    return {name: value for _, name, value in triples}
+
+
+if __name__ == "__main__":
+    app()

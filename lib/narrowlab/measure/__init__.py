@@ -1,0 +1,1 @@
+"""Timing, memory, error, and the ceilings of the hardware."""

@@ -1,0 +1,54 @@
+"""Finding out what really ran, so that no row claims more than happened."""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Forward = Callable[[nn.Module, Tensor], Tensor]
+
+
+class Products(TorchDispatchMode):
+    """Records the matrix products that reach a kernel, below any library's tensor subclass."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: list[str] = []
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if any(kind is not Tensor for kind in types):
+            return NotImplemented  # the subclass goes first, and its own calls come back here
+        name = str(func.overloadpacket)
+        if "mm" in name and name not in self.names:
+            self.names.append(name)
+        return func(*args, **(kwargs or {}))
+
+
+def eager(module: nn.Module, x: Tensor) -> Tensor:
+    return module(x)
+
+
+def _witnessed(module: nn.Module, x: Tensor) -> tuple[Tensor, bool]:
+    return module(x), torch.compiler.is_compiling()
+
+
+def compiled() -> Forward:
+    """A forward that runs as one compiled graph, or raises.
+
+    Each has its own code object, so contenders share neither guards nor the limit on recompiles.
+    """
+    own = types.FunctionType(_witnessed.__code__.replace(), globals())
+    graph = torch.compile(own, fullgraph=True, dynamic=False)
+
+    def forward(module: nn.Module, x: Tensor) -> Tensor:
+        y, was_compiled = graph(module, x)
+        if not was_compiled:
+            raise RuntimeError("torch.compile is switched off in this process")
+        return y
+
+    return forward

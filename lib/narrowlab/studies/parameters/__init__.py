@@ -1,0 +1,5 @@
+"""Typed parameters that behave under plain papermill."""
+
+from narrowlab.studies.parameters.common import Flag, ParameterError, Parameters, Positive, Seconds
+
+__all__ = ["Flag", "ParameterError", "Parameters", "Positive", "Seconds"]

@@ -1,0 +1,49 @@
+"""One runner checks, times and records the cases of every study."""
+
+from pathlib import Path
+
+from narrowlab.results import store
+from narrowlab.results.schema import Result
+from narrowlab.studies.parameters import ParameterError, Parameters
+from narrowlab.studies.runner.cases import Case, Checked, Entry, Skipped, Workload, Wrong
+from narrowlab.studies.runner.hosts import check_travels
+from narrowlab.studies.runner.sweep import Sweep
+from narrowlab.views.report import Report, draw
+
+__all__ = ["Case", "Checked", "Entry", "Skipped", "Workload", "Wrong", "run_study"]
+
+
+def run_study(study: str, parameters: Parameters, cases: list[Case]) -> Report:
+    """Leave `result.json` and `report.html` in a folder of their own, also when interrupted."""
+    if parameters.replay:
+        return _replay(study, parameters)
+    if parameters.isolate:
+        check_travels(parameters.formats)
+    folder = store.claim(study, parameters.out)
+    stored = parameters.stored()
+    result = Result(study=study, complete=False, parameters=stored, environment={}, rows=[])
+    try:
+        Sweep(result, parameters, folder).run(cases)
+    finally:
+        report = _publish(result, folder)
+    return report
+
+
+def _replay(study: str, parameters: Parameters) -> Report:
+    assert parameters.replay
+    try:
+        result = store.read(parameters.replay)
+    except (OSError, ValueError) as error:
+        raise ParameterError(f"replay: {error}") from None
+    if result.study != study:
+        raise ParameterError(f"replay: that is a run of {result.study}; open {result.study}.ipynb")
+    folder = store.claim(study, parameters.out)
+    store.write(result, folder)
+    return _publish(result, folder)
+
+
+def _publish(result: Result, folder: Path) -> Report:
+    report = draw(result)
+    report.save(folder / store.REPORT_FILE)
+    print(f"{'Report' if result.complete else 'INCOMPLETE report'}: {report.path}")
+    return report

@@ -1,0 +1,118 @@
+"""The look that all charts share, and the pieces that they are built from."""
+
+import html
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import plotly.graph_objects as go
+
+from narrowlab.results.ratios import Ratio
+from narrowlab.views.palette import colour
+
+# plotly.js would otherwise offer to upload the chart to its maker's cloud.
+CONFIG = {"showSendToCloud": False, "displaylogo": False, "responsive": True}
+INK, GRID = "#1c2330", "#e6e9ef"
+FONT = "system-ui, -apple-system, 'Segoe UI', Roboto, sans-serif"
+
+Trace = go.Bar | go.Scatter
+
+
+def plain(text: str) -> str:
+    """plotly reads tags and `%{...}` in labels; this keeps a name a name."""
+    return html.escape(text, quote=False).replace("%{", "&#37;{")
+
+
+def chart(
+    title: str,
+    views: Mapping[str, Sequence[Trace]],
+    height: int = 440,
+    layouts: Mapping[str, dict[str, Any]] | None = None,
+    **layout: Any,
+) -> go.Figure | None:
+    """A menu switches among `views`, which may each amend the layout. None if all are empty."""
+    views = {label: traces for label, traces in views.items() if traces}
+    if not views:
+        return None
+    owners = [label for label, traces in views.items() for _ in traces]
+    figure = go.Figure([trace for traces in views.values() for trace in traces])
+    for trace, owner in zip(figure.data, owners, strict=True):
+        trace.visible = owner == owners[0]
+    axis = {"gridcolor": GRID, "zeroline": False, "automargin": True, "title": {"standoff": 10}}
+    figure.update_layout(
+        template="none",
+        title={"text": title, "x": 0, "xref": "container", "y": 1, "yanchor": "top"},
+        title_pad={"t": 12, "l": 4},
+        title_font_size=15,
+        font={"family": FONT, "size": 13, "color": INK},
+        height=height,
+        margin={"l": 60, "r": 30, "t": 84 if len(views) > 1 else 50, "b": 50},
+        xaxis=axis,
+        yaxis=axis,
+        paper_bgcolor="white",
+        plot_bgcolor="white",
+    )
+    figure.update_layout(**layout)
+    figure.update_layout((layouts or {}).get(owners[0], {}))
+    if len(views) > 1:
+        buttons = [
+            {
+                "label": label,
+                "method": "update",
+                "args": [
+                    {"visible": [owner == label for owner in owners]},
+                    (layouts or {}).get(label, {}),
+                ],
+            }
+            for label in views
+        ]
+        place = {"x": 0, "xanchor": "left", "y": 1, "yanchor": "bottom", "pad": {"b": 10}}
+        figure.update_layout(updatemenus=[{"buttons": buttons, "bgcolor": "white", **place}])
+    return figure
+
+
+def parity_line(axis: str) -> list[dict[str, Any]]:
+    """A dotted line where the ratio on `axis` is 1."""
+    other = "y" if axis == "x" else "x"
+    ends = {f"{axis}0": 1, f"{axis}1": 1, f"{other}0": 0, f"{other}1": 1, f"{other}ref": "paper"}
+    return [{"type": "line", "line": {"color": INK, "width": 1, "dash": "dot"}, **ends}]
+
+
+def whiskers(ratios: Sequence[Ratio]) -> dict[str, Any]:
+    return {
+        "array": [ratio.high - ratio.value for ratio in ratios],
+        "arrayminus": [ratio.value - ratio.low for ratio in ratios],
+        "color": INK,
+        "thickness": 1,
+        "width": 3,
+    }
+
+
+def labelled_points(points: Mapping[str, tuple[float, float]], hover: str) -> list[Trace]:
+    """One named dot a format. Labels of neighbours take different sides."""
+    sides = ("top center", "bottom center", "middle right", "middle left")
+    order = sorted(points, key=lambda name: points[name][::-1])
+    traces = []
+    for name, (x, y) in points.items():
+        earlier = [points[other] for other in order[: order.index(name)]]
+        crowd = sum(abs(x - a) < 0.12 * x and y < 1.35 * b for a, b in earlier)
+        traces.append(
+            go.Scatter(
+                x=[x],
+                y=[y],
+                name=plain(name),
+                text=[plain(name)],
+                mode="markers+text",
+                textposition=sides[(crowd + 1) % len(sides)],
+                textfont={"color": colour(name)},
+                marker={"color": colour(name), "size": 12, "line": {"color": "white", "width": 1}},
+                hovertemplate=hover,
+                cliponaxis=False,
+            )
+        )
+    return traces
+
+
+def log_percent_axis(title: str) -> dict[str, Any]:
+    ticks = [step * 10.0**power for power in range(-4, 1) for step in (1, 2, 5)]
+    labels = [f"{100 * tick:g}%" for tick in ticks]
+    return {"title": {"text": title}, "type": "log", "tickvals": ticks, "ticktext": labels}

@@ -1,0 +1,41 @@
+"""Cases and modes in words."""
+
+from collections.abc import Iterable
+
+from narrowlab.results.schema import Labels, Result
+
+CLOCKS = {"device": "device time", "wall": "wall clock"}
+
+
+def case_label(case: Labels) -> str:
+    if {"M", "K", "N"} <= case.keys():
+        suffix = ", outliers" if case.get("inputs") == "outliers" else ""
+        return "{M}×{K}→{N}".format_map(case) + suffix
+    return str(case.get("model") or " ".join(f"{name}={value}" for name, value in case.items()))
+
+
+def mode_label(mode: Labels) -> str:
+    words = [
+        mode.get("pass"),
+        ("compiled" if mode["compiled"] else "eager") if "compiled" in mode else None,
+        CLOCKS.get(str(mode.get("clock"))),
+        f"{mode['cache']} cache" if "cache" in mode else None,
+    ]
+    return ", ".join(str(word) for word in words if word)
+
+
+def distinct(labels: Iterable[Labels]) -> list[Labels]:
+    return [dict(items) for items in dict.fromkeys(tuple(one.items()) for one in labels)]
+
+
+def timed_modes(result: Result) -> list[Labels]:
+    """The modes that were timed, eager and compiled as one, the most telling first."""
+    modes = distinct(
+        {name: value for name, value in row.mode.items() if name != "compiled"}
+        for row in result.rows
+        if row.samples_us
+    )
+    # As it happens, the alphabet has the right order for each of the three.
+    return sorted(
+        modes, key=lambda mode: [str(mode.get(name)) for name in ("cache", "clock", "pass")]
+    )

@@ -1,0 +1,41 @@
+"""One colour for each format, the same in every chart of every report."""
+
+import colorsys
+import zlib
+
+# Rotated integers run from blue to green as they narrow; torchao is warm and quanto is brown.
+COLOURS = {
+    "bf16": "#7b8494",
+    "fp16": "#7b8494",
+    "fp32": "#7b8494",
+    "convrot8": "#1d5fd6",
+    "convrotint8": "#14337f",
+    "convrotint7": "#5aa2f2",
+    "convrotint6": "#12b0cf",
+    "convrotint5": "#0b6f80",
+    "convrotint4": "#12a37f",
+    "convrotint3": "#63b934",
+    "convrotint2": "#1f6b2c",
+    "convrotbitnet": "#a3b414",
+    "convrotcomfyw4a4": "#4b4f9c",
+    "convrot4": "#8a4fe0",
+    "w4a4": "#c58af0",
+    "w8a8fp8": "#d6409f",
+    "float8": "#e8b010",
+    "fp8": "#f59a3c",
+    "fp8_row": "#e0521b",
+    "int8": "#b3192f",
+    "nvfp4_cutlass": "#f2798f",
+    "nvfp4_triton": "#8f1d5a",
+    "qfloat8": "#8c5a2b",
+    "qint8": "#c29a6b",
+    "qint4": "#57381a",
+}
+
+
+def colour(name: str) -> str:
+    """Any other name gets a hue from its checksum."""
+    if name in COLOURS:
+        return COLOURS[name]
+    channels = colorsys.hls_to_rgb(zlib.crc32(name.encode()) % 360 / 360, 0.42, 0.6)
+    return "#" + "".join(f"{round(255 * channel):02x}" for channel in channels)

@@ -1,0 +1,160 @@
+"""The notebooks as users run them: papermill, the command line, and a browser with no network."""
+
+import re
+import subprocess
+import sys
+
+import nbformat
+import pytest
+from typer.testing import CliRunner
+
+from narrowlab.cli import app
+from narrowlab.results import store
+from narrowlab.views.palette import colour
+from support import ROOT
+
+pytestmark = pytest.mark.xdist_group("notebooks")
+
+TRITON_FORMAT = """
+import torch, triton, triton.language as tl
+
+@triton.jit
+def widen(codes, scale, out, K: tl.constexpr):
+    at = tl.program_id(0) * K + tl.arange(0, K)
+    tl.store(out + at, tl.load(codes + at).to(tl.float32) * tl.load(scale))
+
+class Mine:
+    name = "mine"
+
+    def quantize(self, weight):
+        scale = weight.float().abs().max() / 127
+        return {"codes": (weight / scale).round().to(torch.int8), "scale": scale}
+
+    def dequantize(self, tensors, shape):
+        assert "def widen" in widen.src
+        if not tensors["codes"].is_cuda:
+            return tensors["codes"] * tensors["scale"]
+        out = torch.empty(shape, device=tensors["codes"].device)
+        widen[(shape[0],)](tensors["codes"], tensors["scale"], out, shape[1])
+        return out
+
+formats = [Mine()]
+"""
+
+
+def papermill(notebook, folder, *arguments):
+    command = [sys.executable, "-m", "papermill", notebook, folder / "out.ipynb"]
+    command += ["-p", "out", folder / "run", "-p", "preset", "smoke", *arguments]
+    return subprocess.run(command, cwd=ROOT / "notebooks", capture_output=True, text=True)
+
+
+def narrowlab(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)))
+
+
+def with_cell(source, folder):
+    """micro.ipynb with a cell of the user's before the contenders."""
+    notebook = nbformat.read(ROOT / "notebooks" / "micro.ipynb", 4)
+    notebook.cells.insert(3, nbformat.v4.new_code_cell(source))
+    nbformat.write(notebook, folder / "mine.ipynb")
+    return folder / "mine.ipynb"
+
+
+@pytest.fixture(scope="module")
+def micro_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("micro")
+    own = "import plotly.graph_objects as go\ndisplay(go.Figure(go.Bar(x=['my own bar'], y=[1])))"
+    done = papermill(with_cell(own, folder), folder, "-p", "M", "1,64", "-p", "device", "cpu")
+    assert done.returncode == 0, done.stderr
+    return folder
+
+
+def test_micro_measures_every_contender(micro_run):
+    result = store.read(micro_run / "run")
+    assert result.complete and result.contenders == ["bf16", "convrot8", "int8", "qfloat8"]
+    for name in result.contenders:
+        assert len(result.select(name, mode={"pass": "inference"})) == 4
+    assert not [row for row in result.rows if row.status == "failed"]
+
+
+def test_the_report_works_offline(micro_run, open_offline):
+    page = open_offline(micro_run / "run" / "report.html")
+    assert re.search(r"\d× bf16 at .*% output error", page.locator(".finding").inner_text())
+    assert page.locator(".chart").count() == page.locator(".chart:has(.trace)").count() == 3
+    assert not page.get_by_label(re.compile("share|cloud", re.I)).count()
+    red, green, blue = bytes.fromhex(colour("convrot8")[1:])
+    for chart in page.locator(".chart").all():
+        assert chart.locator(f".trace [style*='fill: rgb({red}, {green}, {blue})']").count()
+    chart = page.locator("#speedup .chart")
+    before = chart.locator(".barlayer").inner_html()
+    chart.locator(".updatemenu-header").click()
+    chart.locator(".updatemenu-dropdown-button", has_text="training").click()
+    chart.locator(".updatemenu-header", has_text="training").wait_for()
+    assert chart.locator(".barlayer").inner_html() != before
+
+
+def test_an_executed_notebook_exports_with_the_users_charts(micro_run, open_offline):
+    assert narrowlab("report", micro_run / "out.ipynb").exit_code == 0
+    page = open_offline(micro_run / "out.html")
+    assert page.locator(".chart:has(.trace)").count() == 4
+    assert page.get_by_text("my own bar").count() and not page.get_by_text("INCOMPLETE").count()
+
+
+def test_a_stored_run_replays(micro_run, tmp_path):
+    done = papermill("micro.ipynb", tmp_path, "-p", "replay", micro_run / "run")
+    assert done.returncode == 0, done.stderr
+    assert store.read(tmp_path / "run") == store.read(micro_run / "run")
+
+
+def test_a_misspelt_parameter_stops_the_notebook_before_it_measures(tmp_path):
+    done = papermill("micro.ipynb", tmp_path, "-p", "m", "4096")
+    assert done.returncode == 1 and "did you mean 'M'" in done.stderr
+    assert not (tmp_path / "run").exists()
+    narrowlab("report", tmp_path / "out.ipynb")
+    assert "INCOMPLETE" in (tmp_path / "out.html").read_text()
+
+
+def test_a_format_with_a_triton_kernel_travels_from_its_cell(tmp_path, device):
+    pytest.importorskip("triton")
+    arguments = "-p", "device", device.type, "-p", "cache", "warm"
+    done = papermill(with_cell(TRITON_FORMAT, tmp_path), tmp_path, *arguments)
+    assert done.returncode == 0, done.stderr
+    assert {row.reason for row in store.read(tmp_path / "run").rows} == {None}
+
+
+def test_vram_drift_through_the_command_line(tmp_path, open_offline):
+    command = [sys.executable, "-m", "narrowlab.cli", "run", "vram_drift", "-p", "device", "cpu"]
+    done = subprocess.run([*command, "-p", "out", tmp_path], capture_output=True, text=True)
+    assert done.returncode == 0 and "convrot8 drifts least" in done.stdout, done.stderr
+    result = store.read(tmp_path)
+    assert {row.status for row in result.rows} == {"ok"}
+    drift = result.select("convrotint4", {"model": "stack"})
+    (series,) = {tuple(row.series["drift_gaussian"]) for row in drift if row.series}
+    assert len(series) == 3 and 0 < series[0] < series[1] < series[2]
+    page = open_offline(tmp_path / "report.html")
+    assert page.locator(".chart:has(.trace)").count() == 3
+    assert page.locator("#memory").get_by_text("lower bound").count()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "mikro"], "did you mean 'micro'"),
+        (["run", "micro", "-p", "M"], "expected -p NAME VALUE"),
+        (["run", "micro", "-p", "M", "0"], "M: 0 is too small"),
+        (["run", "micro", "-p", "out", ROOT / "README.md"], "is a file"),
+        (["report", "nowhere"], "no such file"),
+        (["report", ROOT / "notebooks" / "micro.ipynb"], "has not been run"),
+        (["doctor", "--device", "tpu"], "did you mean 'cpu'"),
+    ],
+)
+def test_the_command_line_reports_mistakes_in_one_line(arguments, message):
+    done = narrowlab(*arguments)
+    assert done.exit_code == 2 and message in done.output and done.output.count("\n") == 1
+
+
+def test_doctor_says_what_works_and_why_not(device):
+    lines = narrowlab("doctor", "--device", device.type).output
+    assert re.search(r"convrot8 +works", lines) and re.search(r"FP8 type +works", lines)
+    verdict = "works" if device.type == "cuda" else "no: it needs an NVIDIA GPU"
+    assert re.search(f"int8 GEMM, triton +{verdict}", lines)
