@@ -3,7 +3,6 @@
 from contextlib import contextmanager
 from unittest import mock
 
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
@@ -31,10 +30,14 @@ def compiled_for(architecture):
     def compile_only(self, *args, grid, warmup, **options):
         kernels.append(run(self, *args, grid=grid, warmup=True, **options))
 
-    properties = mock.Mock(multi_processor_count=132)
+    facts = {
+        "capability": lambda device: divmod(architecture, 10),
+        "multiprocessors": lambda _: 132,
+    }
     with (
         mock.patch.object(triton.runtime.driver, "_active", AbsentGpu(architecture)),
         mock.patch.object(JITFunction, "run", compile_only),
-        mock.patch.object(torch.cuda, "get_device_properties", return_value=properties),
+        mock.patch.multiple("narrowlab.ops.tokens.triton_fused", **facts),
+        mock.patch("narrowlab.ops.gemm.triton_tma.multiprocessors", facts["multiprocessors"]),
     ):
         yield kernels

@@ -145,6 +145,14 @@ def test_library_formats_shrink_a_bare_layer_in_place(name):
     assert resident_bytes(layer) < 0.55 * resident_bytes(original)
 
 
+@pytest.mark.gpu
+@pytest.mark.slow  # quanto builds its extension
+def test_quantos_fp8_keeps_its_bias_on_the_gpu():
+    original, x = dense(256, 256, device="cuda"), tokens(32, 256, device="cuda")
+    original.bias.fill_(5)
+    assert error(quantized(original, "qfloat8")(x), original(x)) < 0.01
+
+
 def test_a_custom_format_trains_compiles_and_pickles():
     original, x = dense(), tokens(4, 256).requires_grad_()
     layer = pickle.loads(pickle.dumps(quantized(original, RowInt8)))

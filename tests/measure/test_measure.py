@@ -70,11 +70,11 @@ def test_global_state_is_put_back(device):
     assert observe() == before
 
 
-def test_the_product_under_a_librarys_tensor_is_recorded():
-    layer = quantized(dense(), "int8")
+def test_the_product_under_a_librarys_tensor_is_recorded(device):
+    layer, x = quantized(dense(device=device), "int8"), tokens(32, 256, device=device)
     with executed.Products() as products:
-        layer(tokens(32, 256))
-    assert products.names == ["aten._int_mm"]
+        layer(x)
+    assert products.narrow and products.names in (["aten._int_mm"], ["aten.mm"])
 
 
 def test_compiled_means_compiled():

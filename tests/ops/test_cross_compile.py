@@ -43,4 +43,4 @@ def test_hopper_gemm_feeds_int8_wgmma_from_tma():
         triton_tma.scaled_gemm(codes, scales, codes, scales, scales.bfloat16(), BF16)
     ptx = kernels[0].asm["ptx"]
     assert "wgmma.mma_async" in ptx and ".s32.s8.s8" in ptx and "cp.async.bulk.tensor" in ptx
-    assert kernels[0].metadata.shared <= KIB_OF_SHARED_MEMORY[90] * 1024
+    assert kernels[0].metadata.shared <= 113 * 1024  # or two programs would not fit side by side

@@ -94,7 +94,7 @@ def test_a_poisoned_context_or_a_broken_capture_costs_one_row(tmp_path):
     result = run(tmp_path, formats, device="cuda").result
     on_device, on_wall = outcomes(result, "device"), outcomes(result)
     assert on_wall.pop("poisons").startswith("failed") and set(on_wall.values()) == {"ok"}
-    assert on_device["synchronizes"].startswith("failed") and on_device["convrot8"] == "ok"
+    assert on_device["synchronizes"].startswith("skipped") and on_device["convrot8"] == "ok"
 
 
 def test_ctrl_c_keeps_the_finished_rows_and_stops_the_worker(tmp_path):

@@ -1,6 +1,7 @@
 """The ways to store a weight that has already been rotated. docs/formats.md has the layouts."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -19,12 +20,8 @@ class Codec(ABC):
     def layout(self, shape: Shape) -> Layout: ...
 
     @abstractmethod
-    def encode_rows(self, rows: Tensor) -> Tensors: ...
-
     def encode(self, weight: Tensor) -> Tensors:
-        """Encode fp32 `weight` an eighth at a time, which bounds the memory that searches take."""
-        pieces = [self.encode_rows(rows) for rows in weight.chunk(8)]
-        return {key: torch.cat([piece[key] for piece in pieces]) for key in pieces[0]}
+        """The stored tensors for an fp32 weight, which is left unchanged."""
 
     def operand(self, tensors: Tensors, shape: Shape) -> Tensor:
         """The (N, K) matrix that the tensor cores read: int8, E4M3 as uint8, or bf16."""
@@ -34,12 +31,26 @@ class Codec(ABC):
         return tensors["scales"]
 
 
+def _in_quarters(encode: Callable[[Tensor], Tensors], weight: Tensor) -> Tensors:
+    """Rows are independent, and a search holds several fp32 copies of those that it is given."""
+    pieces = [encode(rows) for rows in weight.chunk(4)]
+    return {key: torch.cat([piece[key] for piece in pieces]) for key in pieces[0]}
+
+
+class RowCodec(Codec):
+    @abstractmethod
+    def encode_rows(self, rows: Tensor) -> Tensors: ...
+
+    def encode(self, weight: Tensor) -> Tensors:
+        return _in_quarters(self.encode_rows, weight)
+
+
 def _rows(n: int, code_bytes: int, dtype: torch.dtype = torch.uint8) -> Layout:
     return {"codes": Slot((n, code_bytes), dtype), "scales": Slot((n,), torch.float32)}
 
 
 @dataclass(frozen=True)
-class Int8Rows(Codec):
+class Int8Rows(RowCodec):
     def layout(self, shape: Shape) -> Layout:
         return _rows(*shape, torch.int8)
 
@@ -49,7 +60,7 @@ class Int8Rows(Codec):
 
 
 @dataclass(frozen=True)
-class E4m3Rows(Codec):
+class E4m3Rows(RowCodec):
     def layout(self, shape: Shape) -> Layout:
         return _rows(*shape)
 
@@ -72,7 +83,7 @@ class E5m2Rows(E4m3Rows):
 
 
 @dataclass(frozen=True)
-class PackedRows(Codec):
+class PackedRows(RowCodec):
     """`bits`-wide integers with one scale a row, which is searched below eight bits."""
 
     bits: int
@@ -148,11 +159,12 @@ class Nvfp4(Codec):
 
     def encode(self, weight: Tensor) -> Tensors:
         scale = row_scales(weight.reshape(1, -1), nvfp4.LIMIT)
-        return super().encode(weight / scale) | {"scale": scale}
 
-    def encode_rows(self, rows: Tensor) -> Tensors:
-        codes, block_scales = nvfp4.encode(rows, search=True)
-        return {"codes": codes, "block_scales": block_scales}
+        def encode_rows(rows: Tensor) -> Tensors:
+            codes, block_scales = nvfp4.encode(rows / scale, search=True)
+            return {"codes": codes, "block_scales": block_scales}
+
+        return _in_quarters(encode_rows, weight) | {"scale": scale}
 
     def operand(self, tensors: Tensors, shape: Shape) -> Tensor:
         return unpack_nvfp4(tensors["codes"], tensors["block_scales"])

@@ -50,7 +50,7 @@ def plan(
     exclude: Patterns = None,
     min_features: int = 0,
 ) -> "pandas.DataFrame":
-    """What `quantize` would do with the same arguments: one row a weight matrix. Changes nothing."""
+    """What `quantize` would do with the same arguments, one row a weight. Changes nothing."""
     import pandas
 
     columns = ["layer", "shape", "status", "format", "reason", "bytes_before", "bytes_after"]

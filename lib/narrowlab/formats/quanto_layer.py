@@ -1,7 +1,10 @@
 """quanto returns new modules. This lets a layer become one, keeping its identity and its hooks."""
 
+from typing import cast
+
 from optimum import quanto
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional
 
 from narrowlab.formats.linears import become
 
@@ -11,7 +14,10 @@ class _LinearFirst(nn.Linear):
 
 
 class QLinear(_LinearFirst, quanto.QLinear):  # type: ignore[misc]
-    """quanto's layer, unchanged."""
+    def forward(self, input: Tensor) -> Tensor:
+        # quanto 0.2.7 adds the bias as a second step too, but forgets to in its FP8 CUDA path.
+        y = functional.linear(input, cast(Tensor, self.qweight))
+        return y if self.bias is None else y + self.bias
 
 
 def convert(name: str, layer: nn.Linear) -> None:

@@ -84,4 +84,4 @@ def fp4_product(a: Tensor, b: Tensor) -> Callable[[], Tensor]:
     (a, a_scales), (b, b_scales) = nvfp4.encode(a), nvfp4.encode(b)
     codes = a.view(torch.float4_e2m1fn_x2), b.view(torch.float4_e2m1fn_x2).T
     scales = [swizzle(part).flatten().view(torch.float8_e4m3fn) for part in (a_scales, b_scales)]
-    return partial(torch._scaled_mm, *codes, *scales, out_dtype=torch.bfloat16)
+    return partial(torch._scaled_mm, *codes, scales[0], scales[1], out_dtype=torch.bfloat16)

@@ -14,18 +14,24 @@ Forward = Callable[[nn.Module, Tensor], Tensor]
 class Products(TorchDispatchMode):
     """Records the matrix products that reach a kernel, below any library's tensor subclass."""
 
+    supports_higher_order_operators = True  # or torchao would catch the refusal and fall back
+
     def __init__(self) -> None:
         super().__init__()
         self.names: list[str] = []
+        self.narrow = False  # whether both operands of one were narrower than 16 bits
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         if any(kind is not Tensor for kind in types):
             return NotImplemented  # the subclass goes first, and its own calls come back here
-        name = str(func.overloadpacket)
+        # `out_dtype` wraps the operator that is its first argument.
+        name = str(getattr(args[0] if str(func) == "out_dtype" else func, "overloadpacket", func))
         if "mm" in name and name not in self.names:
             self.names.append(name)
+            operands = [argument for argument in args if isinstance(argument, Tensor)][:2]
+            self.narrow |= all(operand.element_size() == 1 for operand in operands)
         return func(*args, **(kwargs or {}))
 
 

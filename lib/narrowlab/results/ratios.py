@@ -24,7 +24,7 @@ class Ratio(NamedTuple):
 
 
 def geomean_speedup(pairs: Sequence[tuple[Row, Row]]) -> Ratio:
-    """The geometric mean, over (baseline, contender) pairs, of baseline time over contender time."""
+    """The geometric mean, over (baseline, contender) pairs, of the ratio of their times."""
     logs = [_log_medians(tuple(a.samples_us)) - _log_medians(tuple(b.samples_us)) for a, b in pairs]
     observed, *resampled = np.exp(np.mean(logs, axis=0))
     low, high = np.percentile(resampled, [2.5, 97.5])

@@ -197,8 +197,7 @@ class LayerCheck:
         ran_as = ", ".join(products.names)
         if not isinstance(self.format, Library):
             return Checked(ran_as)
-        narrow = "_scaled_mm" in ran_as or "_int_mm" in ran_as
-        return Checked(f"{self.format.library}: {ran_as}", self._is_opaque and not narrow)
+        return Checked(f"{self.format.library}: {ran_as}", self._is_opaque and not products.narrow)
 
 
 def _within(actual: Tensor, expected: Tensor, tolerance: float, what: str) -> float:

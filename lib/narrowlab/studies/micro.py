@@ -61,9 +61,13 @@ class Parameters(parameters.Parameters):
     @property
     def problems(self) -> list[Problem]:
         """A given M replaces that of every shape."""
-        listed = [one for shape in self.shapes for one in SETS.get(str(shape), [shape])]
+        listed = [
+            one
+            for shape in self.shapes
+            for one in (SETS[shape] if isinstance(shape, str) else [shape])
+        ]
         found = [
-            (int(m), int(shape[-2]), int(shape[-1]))
+            (m, shape[-2], shape[-1])
             for shape in listed
             for m in self.M or [shape[0] if len(shape) == 3 else DEFAULT_M[self.preset]]
         ]

@@ -2,7 +2,7 @@
 
 import html
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import plotly.graph_objects as go
 
@@ -14,7 +14,7 @@ CONFIG = {"showSendToCloud": False, "displaylogo": False, "responsive": True}
 INK, GRID = "#1c2330", "#e6e9ef"
 FONT = "system-ui, -apple-system, 'Segoe UI', Roboto, sans-serif"
 
-Trace = go.Bar | go.Scatter
+Trace: TypeAlias = go.Bar | go.Scatter
 
 
 def plain(text: str) -> str:

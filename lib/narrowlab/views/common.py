@@ -73,7 +73,7 @@ def warnings(result: Result) -> list[str]:
 
 def noise(result: Result) -> str:
     """What the baseline scored against itself."""
-    by_mode = defaultdict(list)
+    by_mode: dict[str, list[tuple[Row, Row]]] = defaultdict(list)
     for row in result.select(CONTROL):
         by_mode[mode_label(row.mode)] += [
             (base, row) for base in result.select(result.baseline, row.case, row.mode)
@@ -109,7 +109,7 @@ def _extent(rows: list[Row]) -> str:
     shared = {
         name: value
         for name, value in rows[0].mode.items()
-        if all(row.mode.get(name) == value for row in rows)
+        if name != "cache" and all(row.mode.get(name) == value for row in rows)
     }
     cases = dict.fromkeys(case_label(row.case) for row in rows)
     return "; ".join(filter(None, [mode_label(shared), few(cases, 1)]))

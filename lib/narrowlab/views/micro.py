@@ -98,8 +98,9 @@ def _speedup(result: Result) -> Section:
     modes, base = timed_modes(result), result.baseline
     views = {mode_label(mode): _ranking(result, mode) for mode in modes}
     bars = max((len(trace.y) for traces in views.values() for trace in traces), default=0)
+    shapes = count(len(_cases(result)), "shape")
     figure = charts.chart(
-        f"Speedup over eager {base}, geometric mean of {count(len(_cases(result)), 'shape')}, higher is better",
+        f"Speedup over eager {base}, geometric mean of {shapes}, higher is better",
         views,
         height=150 + 30 * max(bars, 4),
         xaxis={"ticksuffix": "×", "rangemode": "tozero"},

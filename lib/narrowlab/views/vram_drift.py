@@ -64,7 +64,8 @@ def finding(result: Result) -> str:
         + (f", at {speeds[closest].value:.2f}× its speed." if closest in speeds else ".")
     )
     if smallest != closest:
-        sentence += f" {smallest} is smallest, at {size(weights[smallest])}, and drifts {percent(drift[smallest])}."
+        sentence += f" {smallest} is smallest, at {size(weights[smallest])}, "
+        sentence += f"and drifts {percent(drift[smallest])}."
     return sentence
 
 
@@ -183,7 +184,7 @@ def _memory_section(result: Result) -> Section:
         [name, *(values.get(name) for values in measures.values())] for name in measures["Weights"]
     ]
     table = Table("memory", [Column("Format"), *(Column(title, size) for title in MEMORY)], rows)
-    text = "A peak counts weights, inputs and temporaries. Training is the gradient for the input, through frozen weights. "
+    text = "A peak counts weights, inputs and temporaries. Training keeps the weights frozen. "
     text += (
         "On this device peaks are sampled, so each is a lower bound."
         if _is_sampled(result)
@@ -219,14 +220,14 @@ def _drift_section(result: Result) -> Section:
     )
     text = (
         "Each block's error feeds the next. Outliers are 1% of the channels, made larger; they "
-        "also enlarge the hidden state that drift is relative to, so compare within one kind of input."
+        "also enlarge the hidden state that drift is relative to, so compare like with like."
     )
     return Section("Drift", text, [figure])
 
 
 def _quality(result: Result) -> Section:
     cases = distinct(row.case for row in result.rows if row.case.get("model") == "layer")
-    square = cases[0] if cases else {"model": "layer"}
+    square: Labels = cases[0] if cases else {"model": "layer"}
     figures = {
         "bits_per_weight": Column("Bits a weight", fixed(2)),
         "weight_error": Column("Weight error", percent),

@@ -1,4 +1,4 @@
-"""The product of two int8, E4M3 or bf16 matrices, with row scales and bias applied on the way out."""
+"""The product of two int8, E4M3 or bf16 matrices, with row scales and bias in its epilogue."""
 
 import torch
 from torch import Tensor

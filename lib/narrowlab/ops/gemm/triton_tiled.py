@@ -23,7 +23,7 @@ def _config(m: int, n: int) -> Config:
         return Config(16, 32, 256, 4, 4)
     if m <= 64 or m * n < 2**21:
         return Config(64, 64, 128, 4, 4)
-    return Config(128, 128, 128, 8, 3)
+    return Config(128, 128, 128, 4, 3)  # chosen on an H100
 
 
 def scaled_gemm(
@@ -33,10 +33,9 @@ def scaled_gemm(
     b_scales: Tensor,
     bias: Tensor | None,
     dtype: torch.dtype,
-    config: Config | None = None,
 ) -> Tensor:
     (m, k), n = a.shape, len(b)
-    config = config or _config(m, n)
+    config = _config(m, n)
     y = a.new_empty((m, n), dtype=dtype)
     _gemm[(triton.cdiv(m, config.block_m) * triton.cdiv(n, config.block_n),)](
         typed(a),

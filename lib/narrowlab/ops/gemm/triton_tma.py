@@ -17,14 +17,18 @@ from narrowlab.runtime.device import multiprocessors
 
 
 class Config(NamedTuple):
-    block_m: int
     block_n: int
-    block_k_bytes: int
     warps: int
-    stages: int
     strips: int
     programs_per_sm: int
-    flatten: bool
+
+
+BLOCK_M, BLOCK_K_BYTES, STAGES = 128, 128, 3
+
+# Chosen on an H100. Triton waits for each int8 wgmma before it issues the next, so two small
+# programs share a multiprocessor, and one's waits and epilogue hide behind the other's arithmetic.
+EIGHT_BIT = Config(block_n=128, warps=4, strips=2, programs_per_sm=2)
+SIXTEEN_BIT = Config(block_n=256, warps=8, strips=1, programs_per_sm=1)
 
 
 def scaled_gemm(
@@ -34,30 +38,29 @@ def scaled_gemm(
     b_scales: Tensor,
     bias: Tensor | None,
     dtype: torch.dtype,
-    config: Config = Config(128, 256, 128, 8, 3, 1, 1, True),
 ) -> Tensor:
     (m, k), n = a.shape, len(b)
-    block_k = config.block_k_bytes // a.element_size()
+    config = EIGHT_BIT if a.element_size() == 1 else SIXTEEN_BIT
+    block_k = BLOCK_K_BYTES // a.element_size()
     y = a.new_empty((m, n), dtype=dtype)
-    tiles = triton.cdiv(m, config.block_m) * triton.cdiv(n, config.block_n)
+    tiles = triton.cdiv(m, BLOCK_M) * triton.cdiv(n, config.block_n)
     _gemm[(min(tiles, config.programs_per_sm * multiprocessors(a.device)),)](
-        TensorDescriptor.from_tensor(typed(a), [config.block_m, block_k]),
+        TensorDescriptor.from_tensor(typed(a), [BLOCK_M, block_k]),
         a_scales,
         TensorDescriptor.from_tensor(typed(b), [config.block_n, block_k]),
         b_scales,
         bias,
-        TensorDescriptor.from_tensor(y, [config.block_m, config.block_n // config.strips]),
+        TensorDescriptor.from_tensor(y, [BLOCK_M, config.block_n // config.strips]),
         m,
         n,
         k,
         ACCUMULATOR=accumulator(a),
-        BLOCK_M=config.block_m,
+        BLOCK_M=BLOCK_M,
         BLOCK_N=config.block_n,
         BLOCK_K=block_k,
         STRIPS=config.strips,
-        FLATTEN=config.flatten,
         num_warps=config.warps,
-        num_stages=config.stages,
+        num_stages=STAGES,
     )
     return y
 
@@ -78,10 +81,9 @@ def _gemm(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STRIPS: tl.constexpr,
-    FLATTEN: tl.constexpr,
 ) -> None:
     tiles = tl.cdiv(M, BLOCK_M) * tl.cdiv(N, BLOCK_N)
-    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=FLATTEN):
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
         top, left = locate(tile, M, N, BLOCK_M, BLOCK_N)
         sums = tl.zeros((BLOCK_M, BLOCK_N), ACCUMULATOR)
         for step in range(tl.cdiv(K, BLOCK_K)):
@@ -91,18 +93,10 @@ def _gemm(
         rows = top + tl.arange(0, BLOCK_M)
         a_scales = tl.load(a_scales_ptr + rows, mask=rows < M)
         strips = (sums,)
-        if STRIPS >= 2:
-            strips = _halves(sums)
-        if STRIPS == 4:
-            strips = _halves(strips[0]) + _halves(strips[1])
+        if STRIPS == 2:
+            strips = sums.reshape(BLOCK_M, 2, BLOCK_N // 2).permute(0, 2, 1).split()
         for strip in tl.static_range(STRIPS):
             start = left + strip * (BLOCK_N // STRIPS)
             columns = start + tl.arange(0, BLOCK_N // STRIPS)
             y = finish(strips[strip], a_scales, b_scales_ptr, bias_ptr, columns, N)
             y_desc.store([top, start], y.to(y_desc.dtype))
-
-
-@triton.jit
-def _halves(tile: tl.tensor) -> tl.tuple:
-    left, right = tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
-    return left, right

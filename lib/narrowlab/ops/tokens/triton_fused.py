@@ -1,13 +1,10 @@
 """Rotate, find each row's maximum and quantize, reading x once.
 
-A program holds whole tokens in registers, as tiles with one rotation block a row; several tiles
-cover a token, since a single one would have to be padded to a power of two. The 256-point
+A program holds whole tokens in registers, as a tile with one rotation block a row. The 256-point
 rotation is H4 ⊗ H64: each quarter of a block meets H64 on the tensor cores, where both operands
 are exact, and the four fp32 results are then mixed element by element. Nothing is transposed,
 and nothing is rounded before the end.
 """
-
-from typing import NamedTuple
 
 import torch
 import triton
@@ -17,39 +14,32 @@ from torch import Tensor
 from narrowlab.numerics import hadamard, nvfp4
 from narrowlab.numerics.scales import SMALLEST_SCALE
 from narrowlab.ops.tokens.reference import LIMITS, Grid, Tokens
-from narrowlab.runtime.device import multiprocessors
+from narrowlab.runtime.device import HOPPER, capability, multiprocessors
 
 _SMALLEST_SCALE = tl.constexpr(SMALLEST_SCALE)
 
 
-class Config(NamedTuple):
-    tokens: int  # in a tile
-    blocks: int  # of each token in a tile
-    warps: int
-    stages: int
-    programs_per_sm: int
+# Chosen on an H100, where this fits two programs a multiprocessor with three loads in flight each.
+TILE_BYTES, WARPS, STAGES, PROGRAMS_PER_SM = 2**15, 8, 3, 2
 
 
-def _config(blocks: int, block: int) -> Config:
-    blocks = triton.next_power_of_2(blocks)
-    tokens = max(1, 16 // blocks, 4096 // (blocks * block))
-    return Config(tokens, blocks, min(16, max(4, tokens * blocks * block // 2048)), 1, 1 << 20)
-
-
-def quantize_tokens(x: Tensor, grid: Grid, rotation: int, config: Config | None = None) -> Tokens:
+def quantize_tokens(x: Tensor, grid: Grid, rotation: int) -> Tokens:
     m, k = x.shape
     block = rotation if rotation > 1 else hadamard.block_size(k)
-    run = min(block, 64)
-    config = config or _config(k // block, block)
+    blocks, run = triton.next_power_of_2(k // block), min(block, 64)
+    row_bytes = blocks * block * x.element_size()
+    # With no rotation there is little to overlap, and many short programs reach copy speed.
+    tile_tokens = max(1, (TILE_BYTES if rotation > 1 else TILE_BYTES // 4) // row_bytes)
+    programs = triton.cdiv(m, tile_tokens)
+    pipelined = rotation > 1 and row_bytes <= TILE_BYTES and capability(x.device) == HOPPER
+    if pipelined:
+        programs = min(programs, PROGRAMS_PER_SM * multiprocessors(x.device))
     packed = grid == "nvfp4"
     code_dtype = torch.int8 if grid in ("int8", "int4") else torch.uint8
     tokens = Tokens(
         x.new_empty((m, k // 2 if packed else k), dtype=code_dtype),
         x.new_empty(m, dtype=torch.float32),
         x.new_empty((m, k // nvfp4.BLOCK), dtype=torch.uint8) if packed else None,
-    )
-    programs = min(
-        triton.cdiv(m, config.tokens), config.programs_per_sm * multiprocessors(x.device)
     )
     _quantize[(programs,)](
         x.contiguous(),
@@ -61,15 +51,15 @@ def quantize_tokens(x: Tensor, grid: Grid, rotation: int, config: Config | None 
         LIMIT=float(LIMITS[grid]),
         RUN=run,
         PARTS=block // run,
-        BLOCKS=config.blocks,
-        TOKENS=config.tokens,
-        STAGES=config.stages,
-        num_warps=config.warps,
+        BLOCKS=blocks,
+        TOKENS=tile_tokens,
+        STAGES=STAGES if pipelined else 1,
+        num_warps=max(4, WARPS * tile_tokens * row_bytes // TILE_BYTES),
     )
     return tokens
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["M"])
 def _quantize(
     x_ptr: tl.tensor,
     h_ptr: tl.tensor,
@@ -86,8 +76,6 @@ def _quantize(
     TOKENS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    WIDTH: tl.constexpr = BLOCKS * PARTS * RUN
-    TILES: tl.constexpr = (K + WIDTH - 1) // WIDTH
     rows = tl.arange(0, TOKENS * BLOCKS)[:, None]
     lanes = tl.arange(0, RUN)
     column = rows % BLOCKS * (PARTS * RUN)
@@ -98,21 +86,17 @@ def _quantize(
     step = tl.num_programs(0) * TOKENS
     for first in tl.range(tl.program_id(0) * TOKENS, M, step, num_stages=STAGES):
         origin = tl.cast(first, tl.int64) * K
-        parts, masks = (), ()
-        for tile in tl.static_range(TILES):
-            masks += ((column < K - tile * WIDTH) & (rows // BLOCKS < M - first),)
-            pointers = x_ptr + origin + (starts + lanes) + tile * WIDTH
-            parts += _rotated(pointers, masks[tile], h, RUN, PARTS)
+        live = (column < K) & (rows // BLOCKS < M - first)
+        parts = _rotated(x_ptr + origin + (starts + lanes), live, h, RUN, PARTS)
 
         scales = _scales(parts, LIMIT, TOKENS)
         token = first + tl.arange(0, TOKENS)
         tl.store(scales_ptr + token, scales, mask=token < M)
         scale = tl.broadcast_to(scales[:, None], (TOKENS, BLOCKS)).reshape(TOKENS * BLOCKS)[:, None]
 
-        for part in tl.static_range(TILES * PARTS):
-            at = starts + (part // PARTS * WIDTH + part % PARTS * RUN)
+        for part in tl.static_range(PARTS):
             values = _divide(parts[part], scale)
-            _store(values, codes_ptr, block_scales_ptr, origin, at, masks[part // PARTS], GRID)
+            _store(values, codes_ptr, block_scales_ptr, origin, starts + part * RUN, live, GRID)
 
 
 @triton.jit

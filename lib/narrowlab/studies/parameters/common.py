@@ -103,7 +103,9 @@ class Parameters(BaseModel):
         default = "full" if device.startswith("cuda") else "smoke"
         preset = _one("preset", _preset, given.get("preset", default))
         try:
-            self = cls(**(cls.PRESETS[preset] | given | {"device": device, "preset": preset}))
+            self = cls.model_validate(
+                cls.PRESETS[preset] | given | {"device": device, "preset": preset}
+            )
         except ValidationError as error:
             problems = [
                 f"{problem['loc'][0]}: {problem['msg'].removeprefix('Value error, ')}"

@@ -75,7 +75,7 @@ def sizes(value: Any) -> list[int]:
 
 
 def shapes(value: Any) -> list[str | tuple[int, ...]]:
-    """Names of sets, (K, N) and (M, K, N), from `dit`, `3072x12288`, `1×64→64` or lists of sizes."""
+    """Names of sets, (K, N) and (M, K, N), from `dit`, `3072x12288`, `1×64→64` or lists."""
     text = re.sub(r"(?<=[\dk])\s*(?:[x×*→]|->)\s*(?=\d)", "x", str(value).lower())
     text = re.sub(r"[\[(]([\d\s,k]+)[\])]", lambda sizes: "x".join(items(sizes[1])), text)
     found: list[str | tuple[int, ...]] = []

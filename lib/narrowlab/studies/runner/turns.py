@@ -2,6 +2,7 @@
 
 import gc
 import random
+import re
 import statistics
 import traceback
 from collections.abc import Callable, Collection, Iterator
@@ -125,6 +126,8 @@ class Turns:
         else:
             traceback.print_exception(error)
             reason = describe(_first_cause(error))
+            if re.search("stream is capturing|during CUDA graph capture", reason):
+                status, reason = "skipped", f"it cannot run in a CUDA graph: {reason}"
         for row in rows:
             self.timed.pop(row.key, None)
             blank = {"case": row.case, "contender": row.contender, "mode": row.mode}

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: report lab test test-slow lint reference chart
+
+report: $(VENV)/.installed  ## the micro study: in full on a GPU, else the smoke preset
+	$(BIN)/narrowlab run micro
+
+lab: $(VENV)/.installed
+	$(BIN)/jupyter lab notebooks
+
+test: $(VENV)/.installed-dev lint
+	$(BIN)/pytest -q -rs --numprocesses auto --maxprocesses 8 --dist loadgroup
+
+test-slow: $(VENV)/.installed-dev  ## downloads two small language models
+	$(BIN)/pytest -q -rsP -m slow
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+reference: $(VENV)/.installed  ## redraw the stored runs; needs no GPU
+	for run in reports/reference/*/; do $(BIN)/narrowlab report $$run || exit; done
+
+chart: $(VENV)/.installed-dev  ## redraw the README's picture; needs Chromium
+	$(BIN)/python tools/readme_chart.py
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $(VENV)/.installed $@
