@@ -13,7 +13,8 @@ from narrowlab.runtime.device import cache_bytes, synchronize
 Call = Callable[[], object]
 Item = TypeVar("Item")
 
-SAMPLE_US = 2000  # long against the resolution of either clock
+DEVICE_SAMPLE_US = 2000
+WALL_SAMPLE_US = 4000
 MOST_CALLS = 1000  # in one sample
 CACHE_MULTIPLE = 3
 MOST_COPIES = 1024
@@ -42,49 +43,58 @@ class Clock(Protocol):
 
 
 class WallClock:
-    """Back-to-back Python calls until the device is done, so the host's overhead counts."""
+    """The pace of back-to-back Python calls: the host's or the device's, whichever is slower."""
 
     def __init__(self, calls: Sequence[Call], device: torch.device) -> None:
         self.calls, self.device = itertools.cycle(calls), device
         self.burst = 1
-        self.sample_us()
-        self.burst = _calls_per_sample(min(self.sample_us(), self.sample_us()))
+        for _ in range(2):  # the first estimate comes from a single, cold call
+            self.burst = _calls_in(WALL_SAMPLE_US, self.sample_us())
 
     def sample_us(self) -> float:
+        # The lead-in wakes the host's threads and caches, and fills a GPU's queue.
+        is_cuda = self.device.type == "cuda"
+        self._run(self.burst // 2 or is_cuda)
+        if is_cuda:
+            return _between_events_us(lambda: self._run(self.burst)) / self.burst
         synchronize(self.device)
         start = time.perf_counter()
-        for call in itertools.islice(self.calls, self.burst):
-            call()
+        self._run(self.burst)
         synchronize(self.device)
         return (time.perf_counter() - start) * 1e6 / self.burst
+
+    def _run(self, count: int) -> None:
+        for call in itertools.islice(self.calls, count):
+            call()
 
 
 class DeviceClock:
     """Replays of a CUDA graph that holds whole rounds of the calls, so the host plays no part."""
 
     def __init__(self, calls: Sequence[Call], stream: torch.cuda.Stream, pool: Any) -> None:
+        self.calls = calls  # the graph reads their tensors
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            self.burst = WallClock(calls, stream.device).burst  # also warms up this stream
-            self.burst += -self.burst % len(calls)
-            self.graph = torch.cuda.CUDAGraph()
-            self.graph.capture_begin(pool)
-            try:
-                for call in itertools.islice(itertools.cycle(calls), self.burst):
-                    call()
-            finally:
-                self.graph.capture_end()
-        self.calls = calls  # the graph reads their tensors
+            for call in calls:  # whatever is set up at first use, also for each stream
+                call()
+            self._capture(len(calls), pool)
+            if (burst := _calls_in(DEVICE_SAMPLE_US, self.sample_us())) > self.burst:
+                self._capture(burst + -burst % len(calls), pool)
+
+    def _capture(self, burst: int, pool: Any) -> None:
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(pool)
+        try:
+            for call in itertools.islice(itertools.cycle(self.calls), burst):
+                call()
+        finally:
+            graph.capture_end()
+        self.graph, self.burst = graph, burst
 
     def sample_us(self) -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         # The first replay hides the launch of the second, and displaces the previous contender.
         self.graph.replay()
-        start.record()
-        self.graph.replay()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) * 1e3 / self.burst
+        return _between_events_us(self.graph.replay) / self.burst
 
 
 class Clocks:
@@ -105,5 +115,14 @@ class Clocks:
         return WallClock(calls, self.device)
 
 
-def _calls_per_sample(call_us: float) -> int:
-    return min(math.ceil(SAMPLE_US / call_us), MOST_CALLS)
+def _calls_in(sample_us: float, call_us: float) -> int:
+    return min(math.ceil(sample_us / call_us), MOST_CALLS)
+
+
+def _between_events_us(work: Call) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1e3

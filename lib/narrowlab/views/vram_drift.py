@@ -177,7 +177,12 @@ def _memory_section(result: Result) -> Section:
         {title: bars(values) for title, values in measures.items()},
         height=150 + 26 * max(len(measures["Weights"]), 4),
         xaxis={"tickformat": "~s", "ticksuffix": "B"},
-        yaxis={"autorange": "reversed", "type": "category", "ticklabelstandoff": 8},
+        yaxis={
+            "autorange": "reversed",
+            "type": "category",
+            "ticklabelstandoff": 8,
+            "showgrid": False,
+        },
         margin_r=70,
     )
     rows: list[list[Value]] = [

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from narrowlab.numerics.sizes import ceil_div
 from narrowlab.ops.gemm.triton_parts import typed
 
 VALUES_PER_PROGRAM = 4096
@@ -14,9 +15,9 @@ VALUES_PER_PROGRAM = 4096
 
 def unpack_ints(packed: Tensor, ratios: Tensor | None, bits: int) -> Tensor:
     """Rows end on whole octets of codes, so the matrix is decoded as one stream."""
-    codes = packed.new_empty((len(packed), packed.shape[1] * 8 // bits), dtype=torch.int8)
+    codes = packed.new_empty((packed.shape[0], packed.shape[1] * 8 // bits), dtype=torch.int8)
     word_bytes = math.gcd(bits, 4)
-    _unpack_ints[(triton.cdiv(codes.numel(), VALUES_PER_PROGRAM),)](
+    _unpack_ints[(ceil_div(codes.numel(), VALUES_PER_PROGRAM),)](
         packed.view({1: torch.uint8, 2: torch.uint16, 4: torch.uint32}[word_bytes]),
         ratios,
         codes,
@@ -31,16 +32,16 @@ def unpack_ints(packed: Tensor, ratios: Tensor | None, bits: int) -> Tensor:
 
 
 def unpack_trits(packed: Tensor, ratios: Tensor, k: int) -> Tensor:
-    codes = packed.new_empty((len(packed), k), dtype=torch.int8)
-    _unpack_trits[(len(packed), triton.cdiv(k, 1024))](
+    codes = packed.new_empty((packed.shape[0], k), dtype=torch.int8)
+    _unpack_trits[(packed.shape[0], ceil_div(k, 1024))](
         packed, ratios, codes, K=k, GROUP=k // ratios.shape[1], OCTETS=1024 // 8
     )
     return codes
 
 
 def unpack_nvfp4(packed: Tensor, block_scales: Tensor) -> Tensor:
-    values = packed.new_empty((len(packed), packed.shape[1] * 2), dtype=torch.bfloat16)
-    _unpack_nvfp4[(triton.cdiv(values.numel(), VALUES_PER_PROGRAM),)](
+    values = packed.new_empty((packed.shape[0], packed.shape[1] * 2), dtype=torch.bfloat16)
+    _unpack_nvfp4[(ceil_div(values.numel(), VALUES_PER_PROGRAM),)](
         packed, typed(block_scales), values, block_scales.numel(), BLOCKS=VALUES_PER_PROGRAM // 16
     )
     return values
@@ -48,7 +49,7 @@ def unpack_nvfp4(packed: Tensor, block_scales: Tensor) -> Tensor:
 
 def scale_rows(operand: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     (n, k), values = operand.shape, torch.empty_like(operand, dtype=dtype)
-    _scale_rows[(triton.cdiv(n, 8), triton.cdiv(k, 512))](
+    _scale_rows[(ceil_div(n, 8), ceil_div(k, 512))](
         typed(operand), scales, values, n, k, ROWS=8, COLUMNS=512
     )
     return values

@@ -35,9 +35,9 @@ def _why_not_tma(
         return "needs a Hopper GPU"
     if dtype.itemsize != 2:
         return "needs a 16-bit output"
-    if a.shape[1] % 16 or len(b) % 8 or a.data_ptr() % 16 or b.data_ptr() % 16:
+    if a.shape[1] % 16 or b.shape[0] % 8 or a.data_ptr() % 16 or b.data_ptr() % 16:
         return "needs rows aligned to 16 bytes"
-    if len(a) <= 64 or len(a) * len(b) < 128 * 128 * multiprocessors(a.device):
+    if a.shape[0] <= 64 or a.shape[0] * b.shape[0] < 128 * 128 * multiprocessors(a.device):
         return "needs enough large tiles to fill the GPU"
     return None
 
@@ -55,7 +55,7 @@ def _why_not_scaled_mm(
     if dtype != torch.bfloat16 or (bias is not None and bias.dtype != dtype):
         return "needs a bf16 output and bias"
     pointers = (a, a_scales, b, b_scales) if bias is None else (a, a_scales, b, b_scales, bias)
-    if a.shape[1] % 16 or len(b) % 16 or any(part.data_ptr() % 16 for part in pointers):
+    if a.shape[1] % 16 or b.shape[0] % 16 or any(part.data_ptr() % 16 for part in pointers):
         return "needs rows aligned to 16 bytes, and N a multiple of 16"
     return lacks(a.device, ADA)
 

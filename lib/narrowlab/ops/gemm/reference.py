@@ -27,7 +27,7 @@ def scaled_gemm(
     Integer operands are summed exactly.
     """
     if a.dtype == torch.int8:
-        sums = a.new_zeros((len(a), len(b)), dtype=torch.int32)
+        sums = a.new_zeros((a.shape[0], b.shape[0]), dtype=torch.int32)
         for a_run, b_run in zip(a.split(EXACT_RUN, 1), b.split(EXACT_RUN, 1), strict=True):
             sums += (a_run.float() @ b_run.float().T).int()
     else:

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from narrowlab.numerics.sizes import ceil_div
 from narrowlab.ops.gemm.triton_parts import accumulator, finish, locate, typed
 
 
@@ -34,10 +35,10 @@ def scaled_gemm(
     bias: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    (m, k), n = a.shape, len(b)
+    (m, k), n = a.shape, b.shape[0]
     config = _config(m, n)
     y = a.new_empty((m, n), dtype=dtype)
-    _gemm[(triton.cdiv(m, config.block_m) * triton.cdiv(n, config.block_n),)](
+    _gemm[(ceil_div(m, config.block_m) * ceil_div(n, config.block_n),)](
         typed(a),
         a_scales,
         typed(b),

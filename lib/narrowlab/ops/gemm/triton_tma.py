@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from narrowlab.numerics.sizes import ceil_div
 from narrowlab.ops.gemm.triton_parts import accumulator, finish, locate, typed
 from narrowlab.runtime.device import multiprocessors
 
@@ -39,11 +40,11 @@ def scaled_gemm(
     bias: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    (m, k), n = a.shape, len(b)
+    (m, k), n = a.shape, b.shape[0]
     config = EIGHT_BIT if a.element_size() == 1 else SIXTEEN_BIT
     block_k = BLOCK_K_BYTES // a.element_size()
     y = a.new_empty((m, n), dtype=dtype)
-    tiles = triton.cdiv(m, BLOCK_M) * triton.cdiv(n, config.block_n)
+    tiles = ceil_div(m, BLOCK_M) * ceil_div(n, config.block_n)
     _gemm[(min(tiles, config.programs_per_sm * multiprocessors(a.device)),)](
         TensorDescriptor.from_tensor(typed(a), [BLOCK_M, block_k]),
         a_scales,

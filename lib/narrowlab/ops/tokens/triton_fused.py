@@ -13,6 +13,7 @@ from torch import Tensor
 
 from narrowlab.numerics import hadamard, nvfp4
 from narrowlab.numerics.scales import SMALLEST_SCALE
+from narrowlab.numerics.sizes import ceil_div, next_power_of_two
 from narrowlab.ops.tokens.reference import LIMITS, Grid, Tokens
 from narrowlab.runtime.device import HOPPER, capability, multiprocessors
 
@@ -26,11 +27,11 @@ TILE_BYTES, WARPS, STAGES, PROGRAMS_PER_SM = 2**15, 8, 3, 2
 def quantize_tokens(x: Tensor, grid: Grid, rotation: int) -> Tokens:
     m, k = x.shape
     block = rotation if rotation > 1 else hadamard.block_size(k)
-    blocks, run = triton.next_power_of_2(k // block), min(block, 64)
+    blocks, run = next_power_of_two(k // block), min(block, 64)
     row_bytes = blocks * block * x.element_size()
     # With no rotation there is little to overlap, and many short programs reach copy speed.
     tile_tokens = max(1, (TILE_BYTES if rotation > 1 else TILE_BYTES // 4) // row_bytes)
-    programs = triton.cdiv(m, tile_tokens)
+    programs = ceil_div(m, tile_tokens)
     pipelined = rotation > 1 and row_bytes <= TILE_BYTES and capability(x.device) == HOPPER
     if pipelined:
         programs = min(programs, PROGRAMS_PER_SM * multiprocessors(x.device))
