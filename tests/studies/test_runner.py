@@ -9,10 +9,14 @@ import time
 import psutil
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from narrowlab.results import store
+from narrowlab.results.schema import Row
 from narrowlab.studies import micro
 from narrowlab.studies.parameters import ParameterError
+from narrowlab.studies.runner import Case, Checked, Entry, Skipped
+from narrowlab.studies.runner.turns import Turns
 from support import RowInt8
 
 
@@ -137,3 +141,24 @@ def test_compiled_rows_are_checked_like_eager_ones(tmp_path):
     rows = result.select("convrot8")
     assert len(rows) == 4 and len({row.metrics["rel_error"] for row in rows}) == 1
     assert all(row.emulated and row.impl.startswith("quantize=reference") for row in rows)
+
+
+def test_an_error_inside_a_checkpoint_does_not_reach_later_contenders():
+    class Bench:
+        def check(self, entry):
+            x = torch.ones(2, requires_grad=True)
+            if entry.contender == "raises":
+                try:
+                    checkpoint(lambda x: x.sin() + 1 / 0, x, use_reentrant=False)
+                except ZeroDivisionError as error:
+                    kept.append(error)  # as the compiler keeps its errors
+                    raise Skipped("no") from None
+            x.sin().sum().backward()
+            return Checked("sin")
+
+    kept, messages = [], []
+    entries = [Entry(name, {}, timed=False) for name in ("raises", "innocent")]
+    Turns(
+        Case({}, micro.Parameters.resolve(device="cpu"), entries, Bench), {}, messages.append
+    ).run(())
+    assert [row.status for row in messages if isinstance(row, Row)] == ["skipped", "ok"]

@@ -25,6 +25,10 @@ def cold_copies(bytes_read: int, device: torch.device) -> int:
     return math.ceil(CACHE_MULTIPLE * cache_bytes(device) / bytes_read)
 
 
+class BrokenCapture(RuntimeError):
+    """torch's allocator and generator are stuck in mid-capture, for the life of the process."""
+
+
 class Copies(Generic[Item]):
     """What cold calls rotate through. Each copy is made when it is first asked for."""
 
@@ -88,7 +92,10 @@ class DeviceClock:
             for call in itertools.islice(itertools.cycle(self.calls), burst):
                 call()
         finally:
-            graph.capture_end()
+            try:
+                graph.capture_end()
+            except RuntimeError as error:
+                raise BrokenCapture(str(error)) from error
         self.graph, self.burst = graph, burst
 
     def sample_us(self) -> float:

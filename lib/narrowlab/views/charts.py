@@ -1,9 +1,11 @@
 """The look that all charts share, and the pieces that they are built from."""
 
 import html
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import plotly.graph_objects as go
 
 from narrowlab.results.ratios import Ratio
@@ -88,28 +90,48 @@ def whiskers(ratios: Sequence[Ratio]) -> dict[str, Any]:
 
 
 def labelled_points(points: Mapping[str, tuple[float, float]], hover: str) -> list[Trace]:
-    """One named dot a format. Labels of neighbours take different sides."""
-    sides = ("top center", "bottom center", "middle right", "middle left")
-    order = sorted(points, key=lambda name: points[name][::-1])
-    traces = []
-    for name, (x, y) in points.items():
-        earlier = [points[other] for other in order[: order.index(name)]]
-        crowd = sum(abs(x - a) < 0.12 * x and y < 1.35 * b for a, b in earlier)
-        traces.append(
-            go.Scatter(
-                x=[x],
-                y=[y],
-                name=plain(name),
-                text=[plain(name)],
-                mode="markers+text",
-                textposition=sides[(crowd + 1) % len(sides)],
-                textfont={"color": colour(name)},
-                marker={"color": colour(name), "size": 12, "line": {"color": "white", "width": 1}},
-                hovertemplate=hover,
-                cliponaxis=False,
-            )
+    """One named dot a format, for a chart whose y axis is logarithmic."""
+    sides = _label_sides(points)
+    return [
+        go.Scatter(
+            x=[x],
+            y=[y],
+            name=plain(name),
+            text=[plain(name)],
+            mode="markers+text",
+            textposition=sides[name],
+            textfont={"color": colour(name)},
+            marker={"color": colour(name), "size": 12, "line": {"color": "white", "width": 1}},
+            hovertemplate=hover,
+            cliponaxis=False,
         )
-    return traces
+        for name, (x, y) in points.items()
+    ]
+
+
+def _label_sides(points: Mapping[str, tuple[float, float]]) -> dict[str, str]:
+    """Put each label on the side where it covers the fewest dots and earlier labels."""
+    if not points:
+        return {}
+    places = np.array([(x, math.log(max(y, 1e-9))) for x, y in points.values()])
+    places = (places - places.min(0)) / (np.ptp(places, axis=0) + 1e-9) * (850, 300)  # in pixels
+    boxes = [(x, y, 6.0, 6.0) for x, y in places]  # centre, half width and half height
+    sides = {}
+    for name, (x, y) in zip(points, places, strict=True):
+        half = 3.8 * len(name)
+        options = {
+            "top center": (x, y + 15, half, 7.0),
+            "bottom center": (x, y - 15, half, 7.0),
+            "middle right": (x + half + 8, y, half, 7.0),
+            "middle left": (x - half - 8, y, half, 7.0),
+        }
+        overlaps = {
+            side: sum(abs(u - a) < w + c and abs(v - b) < h + d for a, b, c, d in boxes)
+            for side, (u, v, w, h) in options.items()
+        }
+        sides[name] = min(overlaps, key=overlaps.__getitem__)
+        boxes.append(options[sides[name]])
+    return sides
 
 
 def log_percent_axis(title: str) -> dict[str, Any]:

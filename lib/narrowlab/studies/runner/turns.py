@@ -111,11 +111,9 @@ class Turns:
                 synchronize(self.device)
         except (Exception, SystemExit) as error:
             self._settle(rows, error)
-            # A capture that broke off leaves torch's allocator and generator in mid-capture.
-            capturing = activity == "preparing" and rows[0].mode["clock"] == "device"
-            if capturing or not _is_healthy(self.device):
+            if isinstance(error, timing.BrokenCapture) or not _is_healthy(self.device):
                 raise Poisoned(describe(_first_cause(error))) from None
-            traceback.clear_frames(error.__traceback__)
+            _let_go(error)
             if isinstance(error, torch.OutOfMemoryError | MemoryError):
                 release_memory()
 
@@ -168,9 +166,19 @@ def _describe(rows: list[Row], checked: Checked) -> None:
 
 def _first_cause(error: BaseException) -> BaseException:
     """Cleaning up after a GPU error raises further ones, which say less."""
-    while error.__context__ and "CUDA" in str(error) and not error.__suppress_context__:
+    while error.__context__ and "CUDA" in str(error):
         error = error.__context__
     return error
+
+
+def _let_go(error: BaseException | None) -> None:
+    """Drop what the frames of a failed step hold.
+
+    Besides tensors, that can be a checkpoint whose hooks would catch every later backward pass.
+    """
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def _is_healthy(device: torch.device) -> bool:

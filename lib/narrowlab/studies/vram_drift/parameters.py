@@ -28,7 +28,7 @@ class Parameters(parameters.Parameters):
             "dim": 3072,
             "compile": True,
             "warmup": 1,
-            "iterations": 7,
+            "iterations": 15,
         },
         "smoke": {
             "formats": "convrot8 convrotint4 convrot4 w8a8fp8 qfloat8",
