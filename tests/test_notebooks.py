@@ -158,3 +158,14 @@ def test_doctor_says_what_works_and_why_not(device):
     assert re.search(r"convrot8 +works", lines) and re.search(r"FP8 type +works", lines)
     verdict = "works" if device.type == "cuda" else "no: it needs an NVIDIA GPU"
     assert re.search(f"int8 GEMM, triton +{verdict}", lines)
+
+
+def test_ffn_runs_and_says_why_the_kernels_do_not(tmp_path, open_offline):
+    done = papermill("ffn.ipynb", tmp_path, "-p", "device", "cpu", "-p", "cache", "warm")
+    assert done.returncode == 0, done.stderr
+    result = store.read(tmp_path / "run")
+    assert [row.metrics["cosine"] > 0.9999 for row in result.select("auto")] == [True] * 6
+    assert {row.status for row in result.rows} == {"ok", "skipped"}
+    page = open_offline(tmp_path / "run" / "report.html")
+    assert page.locator("#speedup .chart:has(.trace)").count() == 1
+    assert page.locator("#skipped").get_by_text("needs an NVIDIA GPU").count() == 3

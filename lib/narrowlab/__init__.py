@@ -7,15 +7,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from narrowlab import ops
     from narrowlab.formats.checkpoint import load, save
     from narrowlab.formats.convert import quantize
+    from narrowlab.formats.ffn import QuantFFN
     from narrowlab.formats.lora import merge_lora
     from narrowlab.formats.planning import plan
 
-__all__ = ["load", "merge_lora", "plan", "quantize", "save"]
+__all__ = ["QuantFFN", "load", "merge_lora", "ops", "plan", "quantize", "save"]
 __version__ = "0.1.0"
 
 _HOMES = {
+    "QuantFFN": "formats.ffn",
     "load": "formats.checkpoint",
     "merge_lora": "formats.lora",
     "plan": "formats.planning",
@@ -25,6 +28,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return import_module(f"{__name__}.ops")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -12,6 +12,7 @@ import typer
 
 from narrowlab.results import store
 from narrowlab.results.wording import suggest
+from narrowlab.runtime.paths import bundled
 
 app = typer.Typer(
     help="A workbench for low-precision inference.",
@@ -111,17 +112,10 @@ def doctor(
 
 
 def _notebook(study: str) -> Path:
-    """Inside an installed package, or at the top of the checkout."""
-    package = Path(__file__).resolve().parent
-    folder = (
-        package / "notebooks"
-        if (package / "notebooks").is_dir()
-        else package.parents[1] / "notebooks"
-    )
     studies = import_module("narrowlab.views.report").VIEWS
     if (name := study.lower().removesuffix(".ipynb").replace("-", "_")) not in studies:
         raise ValueError(f"there is no study {study!r}; {suggest(study, studies)}")
-    return folder / f"{name}.ipynb"
+    return bundled("notebooks") / f"{name}.ipynb"
 
 
 def _pairs(words: list[str]) -> dict[str, Any]:

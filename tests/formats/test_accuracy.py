@@ -24,6 +24,8 @@ UPSTREAM = {
     "convrot4": (4.50, 0.08601, 0.12813, 0.13451),
     "convrotcomfyw4a4": (4.01, 0.11338, 0.19113, 0.18149),
     "w8a8fp8": (8.01, 0.02648, 0.03749, 0.03726),  # torchao's dynamic FP8
+    "w8a16": (8.01, 0.00866, 0.00913, 0.00913),  # as convrot8 with unquantized activations
+    "w4a16": (4.50, 0.08602, 0.08623, 0.08596),
     "w4a4": (4.50, 0.08602, 0.13424, 0.12534),  # searched weights; torchao's dynamic NVFP4
 }
 

@@ -78,14 +78,14 @@ def kitchen_encodes(format, **fields):
 @pytest.mark.parametrize(
     ("name", "k"),
     [("convrot8", 512), ("convrot8", 192), ("convrotint3", 512), ("convrotbitnet", 512),
-     ("convrotint8", 512), ("convrotcomfyw4a4", 512), ("w4a4", 96)],
+     ("convrotint8", 512), ("convrotcomfyw4a4", 512), ("w4a4", 96), ("w4a16", 512), ("w8a16", 96)],
 )  # fmt: skip
 def test_kitchen_decodes_what_we_export(name, k, path):
     layer = quantized(dense(k, N, dtype=torch.float32), name)
     nl.save(layer, path, layout="comfy")
     assert error(kitchen_decodes(load_file(path)), layer.weight) < 1e-6
     x = tokens(5, k, dtype=torch.float32)
-    assert torch.equal(nl.load(nn.Linear(k, N, device="meta"), path)(x), layer(x))
+    assert error(nl.load(nn.Linear(k, N, device="meta"), path)(x), layer(x)) < 1e-6
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ import narrowlab as nl
 from support import NAMES, dense, error, mlp, quantized, same_state, tokens
 
 pytestmark = pytest.mark.filterwarnings("error::narrowlab.ops.dispatch.FallbackWarning")
-FAMILIES = ["convrot8", "convrotint4", "convrot4", "w8a8fp8"]
+FAMILIES = ["convrot8", "convrotint4", "convrot4", "w8a8fp8", "w4a16"]
 
 
 @pytest.fixture(params=NAMES)
@@ -62,7 +62,7 @@ class TestShapes:
     def test_odd_layers_work_or_are_skipped_with_a_reason(self, name, device, k, n):
         original, x = dense(k, n, device=device), tokens(65, k, device=device)
         if reason := nl.plan(original, name).reason[0]:
-            assert k % 256 and "needs K divisible by" in reason
+            assert (k % 256 and "needs K divisible by" in reason) or (n == 1 and "grow" in reason)
         else:
             assert error(quantized(original, name)(x), exact(original, x)) < usual_error(name)
 

@@ -57,7 +57,7 @@ def test_convrot8_keeps_perplexity_within_two_percent(pretrained):
 
 @pytest.mark.parametrize("name", ["convrot8", "convrotint4"])
 def test_it_shrinks_generates_and_reloads_in_a_new_process(pretrained, name, tmp_path):
-    original, ids = pretrained[0], pretrained[1][0, :, :24]
+    original, ids = pretrained[0], pretrained[1][1, :, :24]
     model = nl.quantize(copy.deepcopy(original), name)
     assert resident_bytes(model) < 0.5 * resident_bytes(original)
     generated = model.generate(ids, min_new_tokens=8, max_new_tokens=8, do_sample=False)

@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from narrowlab.studies import micro, vram_drift
+from narrowlab.studies import ffn, micro, vram_drift
 from narrowlab.studies.parameters import ParameterError
 from support import ROOT, RowInt8
 
@@ -85,7 +85,7 @@ def test_only_names_that_papermill_alone_defined_are_refused():
         micro.Parameters.from_notebook({"_ih": [*history, "# Parameters\nsead = 1"], "sead": 1})
 
 
-@pytest.mark.parametrize("study", [micro, vram_drift])
+@pytest.mark.parametrize("study", [micro, vram_drift, ffn])
 def test_the_notebook_lists_every_parameter_at_its_default_and_has_no_outputs(study):
     path = ROOT / "notebooks" / f"{study.__name__.rpartition('.')[2]}.ipynb"
     cells = json.loads(path.read_text())["cells"]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from narrowlab.formats.base import Format, Shape, Tensors
 from narrowlab.formats.registry import from_handle
+from narrowlab.ops.opaque import register
 from narrowlab.runtime.device import without_autocast
 
 
@@ -88,14 +89,10 @@ def _call(function: Callable[..., Tensor], *args: Any) -> Tensor:
     return function(*args)
 
 
-def _register(function: Callable[..., Tensor], fake: Callable[..., Tensor]) -> None:
-    """Without `custom_op`, whose Python wrappers cost more than a launch."""
-    name = f"narrowlab::{function.__name__[1:]}"
-    torch.library.define(name, torch.library.infer_schema(function, mutates_args=()))
-    torch.library.impl(name, "default", function)
-    torch.library.register_fake(name, fake)
-
-
-_register(_linear, lambda x, bias, stored, spec, n, k: x.new_empty((x.shape[0], n)))
-_register(_input_gradient, lambda rows, stored, spec, n, k: rows.new_empty((rows.shape[0], k)))
-_register(_decode, lambda dtype, stored, spec, n, k: stored[0].new_empty((n, k), dtype=dtype))
+register("linear", _linear, lambda x, bias, stored, spec, n, k: x.new_empty((x.shape[0], n)))
+register(
+    "input_gradient", _input_gradient, lambda rows, *rest: rows.new_empty((rows.shape[0], rest[-1]))
+)
+register(
+    "decode", _decode, lambda dtype, stored, spec, n, k: stored[0].new_empty((n, k), dtype=dtype)
+)

@@ -8,6 +8,7 @@ from narrowlab.formats.base import Bfloat16, Format
 from narrowlab.formats.custom import LIVE, Custom
 from narrowlab.formats.libraries import LIBRARY_FORMATS, Library
 from narrowlab.formats.scaled import Scaled
+from narrowlab.formats.weight_only import WeightOnly
 from narrowlab.results.wording import suggest
 
 AnyFormat = Format | Library
@@ -24,6 +25,8 @@ OURS: tuple[Format, ...] = (
     Scaled("convrot4", codecs.Nvfp4(), "nvfp4"),
     Scaled("w8a8fp8", codecs.E4m3Rows(), "e4m3", rotation=1),
     Scaled("w4a4", codecs.Nvfp4(), "nvfp4", rotation=1),
+    WeightOnly("w8a16", 8),
+    WeightOnly("w4a16", 4),
 )
 E5M2 = Scaled("comfy_e5m2", codecs.E5m2Rows(), None, rotation=1)
 

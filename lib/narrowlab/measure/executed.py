@@ -43,13 +43,13 @@ def _witnessed(module: nn.Module, x: Tensor) -> tuple[Tensor, bool]:
     return module(x), torch.compiler.is_compiling()
 
 
-def compiled() -> Forward:
+def compiled(mode: str | None = None) -> Forward:
     """A forward that runs as one compiled graph, or raises.
 
     Each has its own code object, so contenders share neither guards nor the limit on recompiles.
     """
     own = types.FunctionType(_witnessed.__code__.replace(), globals())
-    graph = torch.compile(own, fullgraph=True, dynamic=False)
+    graph = torch.compile(own, fullgraph=True, dynamic=False, mode=mode)
 
     def forward(module: nn.Module, x: Tensor) -> Tensor:
         y, was_compiled = graph(module, x)

@@ -24,6 +24,10 @@ class FallbackWarning(UserWarning):
     """A GPU is running slower code than it should."""
 
 
+class NotApplicable(ValueError):
+    """The implementation that was asked for by name cannot take these arguments."""
+
+
 def _applies(*args: Any) -> None:
     return None
 
@@ -36,6 +40,11 @@ class Impl:
     target: str  # "module:function", imported at first use since Triton is not everywhere
     why_not: Callable[..., str | None] = _applies
     emulated: bool = False
+    is_slow: Callable[..., bool] | None = None  # where `auto` should look further down the list
+
+    @cached_property
+    def is_triton(self) -> bool:
+        return self.name.startswith("triton")
 
     @cached_property
     def run(self) -> Callable[..., Any]:
@@ -94,10 +103,12 @@ class Op(Generic[Output]):
 
     def choose(self, *args: Any) -> Impl:
         """The fastest implementation that applies."""
-        if not args[0].is_cuda or (_traces and _traces[-1].reference_only):
+        if not (args[0].is_cuda and self.impls) or (_traces and _traces[-1].reference_only):
             return self.reference
         reason = None
         for impl in self.impls:
+            if impl.is_slow and impl.is_slow(*args):
+                continue
             if not (reason := self.why_not(impl, *args)):
                 return impl
         self._warn(f"{self.name} runs its PyTorch reference, since the kernel {reason}")
@@ -107,7 +118,7 @@ class Op(Generic[Output]):
         """Why `impl` cannot take these arguments, if it cannot."""
         if reason := impl.why_not(*args):
             return reason
-        if impl.name.startswith("triton") and not HAS_TRITON:
+        if impl.is_triton and not HAS_TRITON:
             return "needs Triton, which is not installed"
         if capability(args[0].device) in TESTED_CAPABILITIES:
             return None
@@ -118,7 +129,7 @@ class Op(Generic[Output]):
         if name not in impls:
             raise ValueError(f"{self.name} has no impl {name!r}; it has {', '.join(impls)}")
         if name != "reference" and (reason := self.why_not(impls[name], *args)):
-            raise ValueError(f"{self.name}'s impl {name!r} {reason}")
+            raise NotApplicable(f"{self.name}'s impl {name!r} {reason}")
         return impls[name]
 
     def _fault(self, impl: Impl, args: tuple[Any, ...]) -> str | None:
@@ -133,7 +144,7 @@ class Op(Generic[Output]):
         return self._faults[key]
 
     def self_check(self, impl: Impl, args: tuple[Any, ...]) -> str | None:
-        expected = _tensors(self.reference.run(*args))
+        expected = [part.clone() for part in _tensors(self.reference.run(*args))]  # `out` is reused
         try:
             actual = _tensors(_launch(impl, args))
         except torch.OutOfMemoryError:
@@ -151,14 +162,16 @@ class Op(Generic[Output]):
 
 
 def _launch(impl: Impl, args: tuple[Any, ...]) -> Any:
-    index = args[0].get_device()
-    if args[0].is_cuda and index != torch.cuda.current_device():
-        with torch.cuda.device(index):  # Triton launches on the current device
+    # Triton launches on the current device, whichever holds the tensors.
+    if impl.is_triton and args[0].is_cuda and args[0].get_device() != torch.cuda.current_device():
+        with torch.cuda.device(args[0].device):
             return impl.run(*args)
     return impl.run(*args)
 
 
 def _specialization(argument: Any) -> Any:
+    if isinstance(argument, tuple):
+        return tuple(map(_specialization, argument))
     if not isinstance(argument, Tensor):
         return argument
     return argument.dtype, argument.shape[1:], len(argument).bit_length() if argument.ndim else 0

@@ -8,7 +8,7 @@ import torch
 from narrowlab.formats.libraries import Library
 from narrowlab.formats.registry import BF16, BY_NAME
 from narrowlab.measure.environment import environment
-from narrowlab.ops import decode, gemm, nvfp4_gemm, tokens
+from narrowlab.ops import decode, gemm, nvfp4_gemm, tokens, weight_only
 from narrowlab.ops.dispatch import Op
 from narrowlab.results.wording import describe
 from narrowlab.studies import layers
@@ -32,6 +32,7 @@ def _kernels(device: torch.device) -> Iterator[Line]:
     size = 2048 if device.type == "cuda" else 256
     x = layers.gaussian_case(size, size, 1, seed=0)[1].to(device, torch.bfloat16)
     int8, fp8, fp4 = (tokens.quantize_tokens(x, grid, 256) for grid in ("int8", "e4m3", "nvfp4"))
+    w4 = weight_only.quantize(x, 4)
     calls: list[tuple[str, Op[Any], tuple[Any, ...]]] = [
         ("rotate and quantize", tokens.quantize_tokens, (x, "int8", 256)),
         ("unpack integers", decode.unpack_ints, (fp4.codes, None, 4)),
@@ -39,6 +40,7 @@ def _kernels(device: torch.device) -> Iterator[Line]:
         ("int8 GEMM", gemm.scaled_gemm, (*int8[:2], *int8[:2], None, x.dtype)),
         ("FP8 GEMM", gemm.scaled_gemm, (*fp8[:2], *fp8[:2], None, x.dtype)),
         ("NVFP4 GEMM", nvfp4_gemm.nvfp4_gemm, (*fp4, *fp4, None, x.dtype)),
+        ("weight-only linear", weight_only.linear, (x[:4], w4, None, None, None)),
     ]
     for title, op, arguments in calls:
         for impl in op.impls:

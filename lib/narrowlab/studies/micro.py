@@ -11,10 +11,9 @@ from narrowlab.formats.storage import resident_bytes
 from narrowlab.measure.executed import Forward, compiled, eager
 from narrowlab.measure.timing import CACHE_MULTIPLE, Call, Copies
 from narrowlab.results.schema import CONTROL
-from narrowlab.results.wording import suggest
 from narrowlab.runtime.device import cache_bytes
 from narrowlab.studies import layers, parameters
-from narrowlab.studies.parameters import Flag, ParameterError, parsing
+from narrowlab.studies.parameters import Flag, parsing
 from narrowlab.studies.runner import Case, Checked, Entry, Workload, run_study
 from narrowlab.views.report import Report
 
@@ -30,15 +29,7 @@ SETS: dict[str, list[Problem]] = {
 DEFAULT_M = {"full": 4096, "smoke": 64}  # for a K×N pair when M is not given
 
 
-def _shapes(value: Any) -> list[str | tuple[int, ...]]:
-    shapes = parsing.shapes(value)
-    for name in shapes:
-        if isinstance(name, str) and name not in SETS:
-            raise ValueError(f"there is no set {name!r}; {suggest(name, SETS)}")
-    return shapes
-
-
-class Parameters(parameters.Parameters):
+class Parameters(parameters.WithFormats):
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
         "full": {
             "shapes": "dit",
@@ -55,7 +46,10 @@ class Parameters(parameters.Parameters):
     }
 
     M: Annotated[list[int] | None, BeforeValidator(parsing.sizes)] = None
-    shapes: Annotated[list[str | tuple[int, ...]], BeforeValidator(_shapes)]
+    shapes: Annotated[
+        list[str | tuple[int, ...]],
+        BeforeValidator(lambda value: parsing.shapes(value, SETS, "M×K×N")),
+    ]
     train: Flag = True
 
     @property
@@ -79,11 +73,8 @@ class Parameters(parameters.Parameters):
                 continue
             fits = [2**power for power in range(m.bit_length())]
             fits = [rows for rows in fits if self._bytes_needed(rows, k, n) <= memory_bytes]
-            name, hint = ("M", f"try M={fits[-1]}") if fits else ("shapes", "try a smaller K×N")
-            raise ParameterError(
-                f"{name}: {m}×{k}→{n} needs about {needed / 1e9:,.1f} GB and {self.device} has "
-                f"{memory_bytes / 1e9:,.1f} GB; {hint}"
-            )
+            name, hint = ("M", f"M={fits[-1]}") if fits else ("shapes", f"less than {k}×{n}")
+            raise self.too_large(name, needed, memory_bytes, hint)
 
     def _bytes_needed(self, m: int, k: int, n: int) -> int:
         """A low estimate: every contender's weight, and the fp32 tensors that checks work with."""

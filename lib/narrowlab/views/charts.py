@@ -72,10 +72,10 @@ def chart(
     return figure
 
 
-def parity_line(axis: str) -> list[dict[str, Any]]:
-    """A dotted line where the ratio on `axis` is 1."""
+def parity_line(axis: str, at: float = 1) -> list[dict[str, Any]]:
+    """A dotted line where the value on `axis` is `at`."""
     other = "y" if axis == "x" else "x"
-    ends = {f"{axis}0": 1, f"{axis}1": 1, f"{other}0": 0, f"{other}1": 1, f"{other}ref": "paper"}
+    ends = {f"{axis}0": at, f"{axis}1": at, f"{other}0": 0, f"{other}1": 1, f"{other}ref": "paper"}
     return [{"type": "line", "line": {"color": INK, "width": 1, "dash": "dot"}, **ends}]
 
 

@@ -7,7 +7,16 @@ from narrowlab.results.schema import Labels, Result
 CLOCKS = {"device": "device time", "wall": "wall clock"}
 
 
+OPS = {"swiglu": "SwiGLU", "geglu": "GeGLU", "gelu": "GELU", "linear": "Linear"}
+
+
+def shape_label(case: Labels) -> str:
+    return "→".join(str(case[name]) for name in ("K", "H", "N") if name in case)
+
+
 def case_label(case: Labels) -> str:
+    if "op" in case:
+        return f"W{case['bits']} {OPS[str(case['op'])]} {case['M']}×{shape_label(case)}"
     if {"M", "K", "N"} <= case.keys():
         suffix = ", outliers" if case.get("inputs") == "outliers" else ""
         return "{M}×{K}→{N}".format_map(case) + suffix

@@ -21,6 +21,8 @@ COLOURS = {
     "convrot4": "#8a4fe0",
     "w4a4": "#c58af0",
     "w8a8fp8": "#d6409f",
+    "w8a16": "#2f8f9d",
+    "w4a16": "#6f7f1e",
     "float8": "#e8b010",
     "fp8": "#f59a3c",
     "fp8_row": "#e0521b",
@@ -30,6 +32,15 @@ COLOURS = {
     "qfloat8": "#8c5a2b",
     "qint8": "#c29a6b",
     "qint4": "#57381a",
+    # The kernels that the FFN study compares within one format.
+    "auto": "#1d5fd6",
+    "mma": "#5aa2f2",
+    "simt": "#12a37f",
+    "decoded": "#8a4fe0",
+    "tinygemm": "#e0521b",
+    "humming_int4": "#e8b010",
+    "humming_nvfp4": "#f2798f",
+    "humming_int8": "#8c5a2b",
 }
 
 

@@ -8,11 +8,11 @@ from plotly.offline import get_plotlyjs
 from narrowlab.results.atomic import write_text
 from narrowlab.results.schema import Result
 from narrowlab.results.wording import suggest
-from narrowlab.views import common, micro, vram_drift
+from narrowlab.views import common, ffn, micro, vram_drift
 from narrowlab.views.sections import Section, show_html, templates
 from narrowlab.views.tables import Table
 
-VIEWS = {"micro": micro, "vram_drift": vram_drift}
+VIEWS = {"micro": micro, "vram_drift": vram_drift, "ffn": ffn}
 
 
 @dataclass(repr=False)

@@ -9,9 +9,11 @@ from torch.nn.functional import pad
 from narrowlab.formats import codecs
 from narrowlab.formats.base import Bfloat16, Tensors
 from narrowlab.formats.checkpoint.contents import Contents, Layer, join
+from narrowlab.formats.registry import from_handle
 from narrowlab.formats.scaled import Scaled
-from narrowlab.numerics import packing
-from narrowlab.numerics.swizzle import swizzle
+from narrowlab.formats.weight_only import WeightOnly
+from narrowlab.numerics import nvfp4, packing
+from narrowlab.numerics.swizzle import swizzle, unswizzle
 
 Marker = dict[str, Any]
 EXTRAS = {"gains": "pre_quant_scale", "input_scale": "input_scale"}  # our keys, to ComfyUI's
@@ -35,6 +37,8 @@ def _entries(layer: Layer) -> Tensors:
     format = layer.format
     if isinstance(format, Bfloat16):
         return {"weight": layer.tensors["values"]}
+    if isinstance(format, WeightOnly):
+        return _entries(_as_scaled(layer))
     if not isinstance(format, Scaled):
         raise ValueError(f"it has no counterpart of {format.name}")
     block = format.block_size(layer.shape[1])
@@ -53,6 +57,15 @@ def _entries(layer: Layer) -> Tensors:
     entries |= {EXTRAS[key]: tensor for key, tensor in layer.tensors.items() if key in EXTRAS}
     text = json.dumps(marker).encode()
     return entries | {"comfy_quant": torch.tensor(list(text), dtype=torch.uint8, device="cpu")}
+
+
+def _as_scaled(layer: Layer) -> Layer:
+    """A weight-only layer holds the codes of an unrotated format."""
+    (n, k), tensors, name = layer.shape, dict(layer.tensors), "convrot8+rotation=1"
+    if "block_scales" in tensors:
+        name, tensors["scale"] = "w4a4", tensors.pop("scales")
+        tensors["block_scales"] = unswizzle(tensors["block_scales"], n, k // nvfp4.BLOCK)
+    return Layer(from_handle(f"{name}+activations=none"), layer.shape, layer.dtype, tensors)
 
 
 def _int8(layer: Layer, format: Scaled, block: int) -> tuple[Marker, Tensors]:

@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
 import torch
-from pydantic import BaseModel, BeforeValidator, PlainSerializer, ValidationError
+from pydantic import BaseModel, BeforeValidator, ValidationError
 
-from narrowlab.formats.registry import BF16, AnyFormat, resolve
-from narrowlab.results.schema import BASELINES, CONTROL
+from narrowlab.results.schema import BASELINES
 from narrowlab.results.wording import suggest
 from narrowlab.runtime import device as devices
 from narrowlab.studies.parameters import parsing
@@ -30,22 +29,6 @@ def parse_device(value: Any) -> str:
     return name
 
 
-def _formats(value: Any) -> list[AnyFormat]:
-    """The contenders beside the baseline, which always runs."""
-    formats: dict[str, AnyFormat] = {}
-    sources: dict[str, Any] = {}
-    for item in parsing.items(value):
-        if isinstance(item, str) and item.lower() in BASELINES.values():
-            continue
-        format = resolve(item)
-        taken = format.name in (CONTROL, *BASELINES.values()) and format is not BF16
-        source = getattr(format, "definition", format)
-        if taken or sources.setdefault(format.name, source) != source:
-            raise ValueError(f"the name {format.name!r} is taken; give each format its own")
-        formats[format.name] = format
-    return [format for format in formats.values() if format is not BF16]
-
-
 def _path(value: Any) -> Path | None:
     return None if value is None else Path(str(value)).expanduser()
 
@@ -55,11 +38,6 @@ Count = Annotated[int, BeforeValidator(parsing.whole(0))]
 Flag = Annotated[bool, BeforeValidator(parsing.flag)]
 Seconds = Annotated[float, BeforeValidator(parsing.seconds)]
 Folder = Annotated[Path | None, BeforeValidator(_path)]
-Formats = Annotated[
-    list[Any],
-    BeforeValidator(_formats),
-    PlainSerializer(lambda formats: [format.name for format in formats]),
-]
 _preset = parsing.choice("smoke", "full")
 _dtype = parsing.choice(
     *BASELINES, **{short: name for name, short in BASELINES.items()}, half="float16"
@@ -70,10 +48,10 @@ class Parameters(BaseModel):
     """None, or leaving a parameter out, takes its value from the preset."""
 
     PRESETS: ClassVar[dict[str, dict[str, Any]]]
+    FOR_REPLAY: ClassVar[tuple[str, ...]] = ("replay", "out", "strict")
 
     device: Annotated[str, BeforeValidator(parse_device)]
     preset: Annotated[str, BeforeValidator(_preset)]
-    formats: Formats
     dtype: Annotated[str, BeforeValidator(_dtype)] = "bfloat16"
     compile: Flag
     seed: Count = 0
@@ -98,7 +76,7 @@ class Parameters(BaseModel):
             )
         given = {name: value for name, value in given.items() if not _is_unset(value)}
         if "replay" in given:  # the stored run has its own parameters, and may be from a GPU
-            given = {name: given[name] for name in ("replay", "out") if name in given}
+            given = {name: given[name] for name in cls.FOR_REPLAY if name in given}
         device = _one("device", parse_device, given.get("device", "auto"))
         default = "full" if device.startswith("cuda") else "smoke"
         preset = _one("preset", _preset, given.get("preset", default))
@@ -120,6 +98,12 @@ class Parameters(BaseModel):
     def check_fit(self, memory_bytes: int) -> None:
         """Raise ParameterError if the run cannot fit in that much memory."""
 
+    def too_large(self, name: str, needed: int, memory_bytes: int, hint: str) -> ParameterError:
+        return ParameterError(
+            f"{name}: the run needs about {needed / 1e9:,.1f} GB and {self.device} has "
+            f"{memory_bytes / 1e9:,.1f} GB; try {hint}"
+        )
+
     @property
     def torch_device(self) -> torch.device:
         return torch.device(self.device)
@@ -127,11 +111,6 @@ class Parameters(BaseModel):
     @property
     def torch_dtype(self) -> torch.dtype:
         return getattr(torch, self.dtype)
-
-    @property
-    def contenders(self) -> dict[str, AnyFormat | None]:
-        """By name. None is the unquantized layer."""
-        return {BASELINES[self.dtype]: None} | {format.name: format for format in self.formats}
 
     def place(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.torch_device, self.torch_dtype)

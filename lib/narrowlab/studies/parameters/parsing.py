@@ -2,7 +2,7 @@
 
 import numbers
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from narrowlab.results.wording import suggest
@@ -74,16 +74,18 @@ def sizes(value: Any) -> list[int]:
     return list(dict.fromkeys(map(whole(1), listed)))
 
 
-def shapes(value: Any) -> list[str | tuple[int, ...]]:
-    """Names of sets, (K, N) and (M, K, N), from `dit`, `3072x12288`, `1×64→64` or lists."""
+def shapes(value: Any, sets: Collection[str], triple: str) -> list[str | tuple[int, ...]]:
+    """Names of `sets`, pairs and triples, from `dit`, `3072x12288`, `1×64→64` or lists."""
     text = re.sub(r"(?<=[\dk])\s*(?:[x×*→]|->)\s*(?=\d)", "x", str(value).lower())
     text = re.sub(r"[\[(]([\d\s,k]+)[\])]", lambda sizes: "x".join(items(sizes[1])), text)
     found: list[str | tuple[int, ...]] = []
     for item in items(text):
         if item[0].isalpha():
+            if item not in sets:
+                raise ValueError(f"there is no set {item!r}; {suggest(item, sets)}")
             found.append(item)
         elif item.count("x") in (1, 2):
             found.append(tuple(map(whole(1), item.split("x"))))
         else:
-            raise ValueError(f"{item!r} is not K×N, such as 3072x12288, or M×K×N")
+            raise ValueError(f"{item!r} is not K×N, such as 3072x12288, or {triple}")
     return found

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from narrowlab.results import store
 from narrowlab.results.schema import Result
-from narrowlab.studies.parameters import ParameterError, Parameters
+from narrowlab.studies.parameters import ParameterError, Parameters, WithFormats
 from narrowlab.studies.runner.cases import Case, Checked, Entry, Skipped, Workload, Wrong
 from narrowlab.studies.runner.hosts import check_travels
 from narrowlab.studies.runner.sweep import Sweep
@@ -17,7 +17,7 @@ def run_study(study: str, parameters: Parameters, cases: list[Case]) -> Report:
     """Leave `result.json` and `report.html` in a folder of their own, also when interrupted."""
     if parameters.replay:
         return _replay(study, parameters)
-    if parameters.isolate:
+    if parameters.isolate and isinstance(parameters, WithFormats):
         check_travels(parameters.formats)
     folder = store.claim(study, parameters.out)
     stored = parameters.stored()

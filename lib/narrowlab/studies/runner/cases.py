@@ -24,6 +24,7 @@ class Entry:
     contender: str
     mode: Labels
     timed: bool = True
+    every_clock: bool = True  # or only the best that the device has
 
 
 @dataclass
@@ -70,7 +71,7 @@ class Case:
         if entry.timed:
             cache = self.parameters.cache
             caches = ["cold", "warm"] if cache == "both" else [cache]
-            clocks = Clocks.kinds(self.parameters.torch_device)
+            clocks = Clocks.kinds(self.parameters.torch_device)[: None if entry.every_clock else 1]
             extras = [{"cache": cache, "clock": clock} for cache in caches for clock in clocks]
         return [
             Row(case=self.labels, contender=entry.contender, mode=entry.mode | extra)

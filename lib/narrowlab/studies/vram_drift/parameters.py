@@ -6,7 +6,7 @@ from pydantic import BeforeValidator
 
 from narrowlab.formats.registry import OURS
 from narrowlab.studies import parameters
-from narrowlab.studies.parameters import ParameterError, Positive, parsing
+from narrowlab.studies.parameters import Positive, parsing
 
 OUTLIER_GAIN = 30
 
@@ -19,7 +19,7 @@ def _outliers(value: Any) -> int:
     return parsing.whole(0)(value)
 
 
-class Parameters(parameters.Parameters):
+class Parameters(parameters.WithFormats):
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
         "full": {
             "formats": [*OURS, "float8", "qfloat8"],
@@ -60,8 +60,5 @@ class Parameters(parameters.Parameters):
         if (needed := self.blocks * (weights + activations)) > memory_bytes:
             most = memory_bytes // (weights + activations)
             name = "blocks" if most else "dim" if weights > activations else "tokens"
-            raise ParameterError(
-                f"{name}: the stack needs about {needed / 1e9:,.1f} GB and {self.device} has "
-                f"{memory_bytes / 1e9:,.1f} GB; try "
-                + (f"blocks={most}, or fewer formats" if most else f"a smaller {name}")
-            )
+            hint = f"blocks={most}, or fewer formats" if most else f"a smaller {name}"
+            raise self.too_large(name, needed, memory_bytes, hint)

@@ -1,0 +1,34 @@
+// Reading weights once, and overlapping a kernel's start with the end of the one before it.
+#pragma once
+#include "half.cuh"
+
+// These loads are volatile so that the compiler issues them where they are written: early.
+
+// Bypasses L1, which is left to the activations.
+__device__ inline uint4 load_once(const void* from) {
+  uint4 value;
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w) : "l"(from));
+  return value;
+}
+
+__device__ inline uint4 load_cached(const void* from) {
+  uint4 value;
+  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w) : "l"(from));
+  return value;
+}
+
+__device__ inline u32 load_two_bytes(const void* from) {
+  u32 value;
+  asm volatile("ld.global.u16 %0, [%1];" : "=r"(value) : "l"(from));
+  return value;
+}
+
+// From Hopper on, a kernel is launched while the previous one drains, and reads nothing before
+// this. No kernel of ours lets the next start sooner, so a call costs the same after any other.
+__device__ inline void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" : : : "memory");
+#endif
+}

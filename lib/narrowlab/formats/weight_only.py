@@ -1,0 +1,40 @@
+"""`w4a16` and `w8a16`: narrow weights for decoding a few tokens, with activations left alone."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from narrowlab.formats.base import Format, Layout, Shape, Slot, Tensors
+from narrowlab.ops import weight_only
+from narrowlab.ops.weight_only import PackedWeight, public
+
+
+def packed(tensors: Tensors) -> PackedWeight:
+    return PackedWeight(tensors["codes"], tensors["scales"], tensors.get("block_scales"))
+
+
+@dataclass(frozen=True)
+class WeightOnly(Format):
+    name: str
+    bits: int
+
+    def why_not(self, shape: Shape) -> str | None:
+        return f"{self.name} needs K divisible by 16, got {shape[1]}" if shape[1] % 16 else None
+
+    def layout(self, shape: Shape) -> Layout:
+        return {key: Slot(*slot) for key, slot in public.layout(self.bits, *shape).items()}
+
+    def quantize(self, weight: Tensor) -> Tensors:
+        parts = weight_only.quantize(weight.contiguous(), self.bits)._asdict()
+        return {key: tensor for key, tensor in parts.items() if tensor is not None}
+
+    def dequantize(self, tensors: Tensors, shape: Shape) -> Tensor:
+        return weight_only.dequantize(*packed(tensors), torch.float32)
+
+    def linear(self, x: Tensor, tensors: Tensors, bias: Tensor | None, shape: Shape) -> Tensor:
+        bias = None if bias is None else bias.to(x.dtype)
+        return weight_only.linear(x, packed(tensors), bias, None, None)
+
+    def input_gradient(self, gradient: Tensor, tensors: Tensors, shape: Shape) -> Tensor:
+        return gradient @ weight_only.dequantize(*packed(tensors), gradient.dtype)

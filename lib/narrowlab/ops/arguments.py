@@ -1,0 +1,32 @@
+"""Checks that public ops make before any launch."""
+
+import torch
+from torch import Tensor
+
+
+def expect(
+    name: str, tensor: object, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> None:
+    """Raise unless `tensor` is contiguous and as described."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
+        raise ValueError(
+            f"{name} must be {dtype} of shape {tuple(shape)} on {device}, "
+            f"not {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
+        )
+    if not tensor.is_contiguous():
+        raise ValueError(f"{name} must be contiguous")
+
+
+def expect_apart(name: str, buffer: Tensor, other_name: str, other: Tensor) -> None:
+    """Raise if two contiguous tensors share memory. A compiled graph makes its own buffers."""
+    if torch.compiler.is_compiling():
+        return
+    start, other_start = buffer.data_ptr(), other.data_ptr()
+    if start < other_start + other.nbytes and other_start < start + buffer.nbytes:
+        raise ValueError(f"{name} must not overlap {other_name}")
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in tensors)
