@@ -15,7 +15,7 @@ from narrowlab.runtime.device import AMPERE, lacks
 __all__ = ["PackedWeight", "dequantize", "linear", "quantize"]
 
 MOST_TOKENS = 2**16 - 1  # a grid has no more rows
-# Chosen on an H100. Beyond this many tokens, decoding once and calling cuBLAS is faster.
+# Chosen on an H200. Beyond this many tokens, decoding once and calling cuBLAS is faster.
 FEW_TOKENS = 64
 
 

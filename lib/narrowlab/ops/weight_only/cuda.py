@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from narrowlab.numerics.sizes import ceil_div, next_power_of_two
 from narrowlab.ops.weight_only.reference import GATED, PackedWeight, activate
-from narrowlab.runtime.device import multiprocessors
+from narrowlab.runtime.device import multiprocessors, without_autocast
 from narrowlab.runtime.launch import Kernel
 
 ARGUMENTS = struct.Struct("6Pi4x")  # `Arguments` in weight_only.cuh
@@ -51,21 +51,23 @@ def _plan(source: str, problem: Problem, blocks: int, **tuning: int) -> Plan:
 
 
 def plan_mma(problem: Problem, tokens: int, sms: int) -> Plan:
-    """Chosen on an H100: split K until each multiprocessor has about 20 warps."""
-    tiles = 1 if tokens <= 8 else 2
-    blocks = ceil_div(problem.slots, tiles * (8 if problem.activation in GATED else 16))
-    steps = ceil_div(problem.k * problem.bits // 8, 64)
-    warps = min(next_power_of_two(ceil_div(14 * sms, blocks)), next_power_of_two(steps))
-    warps = max(2, min(warps, 16 if tokens <= 8 else 8))
-    return _plan(
-        "mma",
-        problem,
-        blocks,
-        TOKENS=tokens,
-        WARPS=warps,
-        TILES=tiles,
-        DEPTH=2 if tokens <= 16 else 1,
-    )
+    """Chosen on an H100 and an H200: K is split until every multiprocessor has enough warps."""
+    all_tiles = ceil_div(problem.slots, 8 if problem.activation in GATED else 16)
+    steps = ceil_div(problem.k * problem.bits // 8, 64)  # of one warp, were it alone
+
+    def warps_for(per_sm: int, blocks: int, least: int, most: int) -> int:
+        wanted = next_power_of_two(min(ceil_div(per_sm * sms, blocks), steps))
+        return max(least, min(wanted, most))
+
+    if tokens <= 4:
+        tiles, warps = 1, warps_for(12 if problem.bits == 4 else 16, all_tiles, 2, 16)
+        # Four steps in flight cost registers, which must not push blocks into a second wave.
+        depth = 4 if all_tiles * warps <= 16 * sms or steps <= 4 * warps else 2
+    else:  # x is now most of what a warp loads, so tiles share it where there are enough of them
+        tiles = 2 if all_tiles > 2 * sms else 1
+        warps, depth = warps_for(8, ceil_div(all_tiles, tiles), 4, 8), 2 if tokens <= 16 else 1
+    tuning = {"TOKENS": tokens, "WARPS": warps, "TILES": tiles, "DEPTH": depth}
+    return _plan("mma", problem, ceil_div(all_tiles, tiles), **tuning)
 
 
 def plan_simt(problem: Problem, tokens: int, sms: int) -> Plan:
@@ -102,7 +104,7 @@ def _multiply(
     kernel, blocks = _kernel(planner, tokens, x.device, weight.bits, n, k, activation, x.dtype)
     if x.data_ptr() % 16:
         x = x.clone()
-    y = x.new_empty((m, n)) if out is None else out
+    y = x.new_empty(m, n) if out is None else out
     arguments = ARGUMENTS.pack(
         x.data_ptr(),
         codes.data_ptr(),
@@ -117,7 +119,8 @@ def _multiply(
 
 
 def mma(x: Tensor, *rest: Any) -> Tensor:
-    return _multiply(plan_mma, min(max(2, next_power_of_two(x.shape[0])), 32), x, *rest)
+    m = x.shape[0]
+    return _multiply(plan_mma, 2 if m <= 2 else 32 if m > 16 else next_power_of_two(m), x, *rest)
 
 
 def simt(x: Tensor, *rest: Any) -> Tensor:
@@ -128,7 +131,8 @@ def decoded(
     x: Tensor, weight: PackedWeight, bias: Tensor | None, activation: str | None, out: Tensor | None
 ) -> Tensor:
     """The decoded weight, rounded to the dtype of `x`, lives for this call only."""
-    y = activate(functional.linear(x, dequantize(*weight, x.dtype), bias), activation)
+    with without_autocast(x.device):
+        y = activate(functional.linear(x, dequantize(*weight, x.dtype), bias), activation)
     return y if out is None else out.copy_(y)
 
 

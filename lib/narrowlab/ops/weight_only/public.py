@@ -10,7 +10,6 @@ from narrowlab.ops.arguments import expect, expect_apart, needs_gradient
 from narrowlab.ops.opaque import register
 from narrowlab.ops.weight_only.reference import GATED, PackedWeight
 from narrowlab.results.wording import suggest
-from narrowlab.runtime.device import autocast_dtype, without_autocast
 
 BITS = {"w4a16": 4, "w8a16": 8}
 Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
@@ -114,9 +113,6 @@ def linear(
         return y if out is None else out.copy_(y)
     if x.shape[0] == 0:
         return _empty(x, weight.codes, activation) if out is None else out
-    if autocast_dtype(x.device):
-        with without_autocast(x.device):
-            return weight_only.linear(x, weight, bias, activation, out, impl=impl)
     return weight_only.linear(x, weight, bias, activation, out, impl=impl)
 
 

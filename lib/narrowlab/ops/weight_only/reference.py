@@ -9,6 +9,7 @@ from torch.nn import functional
 from narrowlab.numerics import integers, nvfp4
 from narrowlab.numerics.scales import row_scales
 from narrowlab.numerics.swizzle import swizzle, unswizzle
+from narrowlab.runtime.device import without_autocast
 
 GATED = ("swiglu", "geglu")
 ACTIVATIONS = (*GATED, "gelu")
@@ -65,6 +66,7 @@ def linear(
     x: Tensor, weight: PackedWeight, bias: Tensor | None, activation: str | None, out: Tensor | None
 ) -> Tensor:
     """act(x·Wᵀ + bias) for (M, K) `x`, in fp32 from the exact weight, rounded once at the end."""
-    u = x.float() @ dequantize(*weight, torch.float32).T
+    with without_autocast(x.device):
+        u = x.float() @ dequantize(*weight, torch.float32).T
     y = activate(u if bias is None else u.add_(bias), activation)
     return y.to(x.dtype) if out is None else out.copy_(y)
