@@ -44,11 +44,11 @@ def finding(result: Result) -> str:
         gain = geomean_speedup(pairs).value
         phrases.append(f"W{bits} averages {gain:.2f}× {result.baseline} at {error} output error")
     accepted = sum(one.reason is None for one in judged)
-    sentence = "; ".join(phrases) + f". auto is accepted on {accepted} of {len(judged)} cases"
+    sentence = "; ".join(phrases) + f". Our kernel is accepted on {accepted} of {len(judged)} cases"
     if wins := [
         median_us(one.auto) < median_us(one.peer) for one in judged if one.auto and one.peer
     ]:
-        sentence += f", and beats every peer on {sum(wins)} of the {len(wins)} that have one"
+        sentence += f", and is fastest on {sum(wins)} of the {len(wins)} where peers ran"
     return sentence + "."
 
 
@@ -98,7 +98,7 @@ def _bars(
     }
 
 
-TICKS = {"type": "category", "tickfont": {"size": 10}}
+TICKS = {"type": "category", "tickfont": {"size": 10}, "showgrid": False}
 LEGEND = {"orientation": "h", "x": 1, "xanchor": "right", "y": 1.03, "yanchor": "bottom"}
 
 
