@@ -34,7 +34,7 @@ def test_a_checkpoint_of_version_1_still_opens():
     for name, weight in decoded.items():
         skeleton.register_buffer(f"decoded_{name}", weight)
     model = nl.load(skeleton, file)
-    assert len(decoded) == 13
+    assert len(decoded) == 15
     for name, weight in decoded.items():
         assert model[name].format.name == name
         assert error(model[name].weight, weight) < 1e-3
