@@ -97,6 +97,7 @@ def test_an_executed_notebook_exports_with_the_users_charts(micro_run, open_offl
     assert narrowlab("report", micro_run / "out.ipynb").exit_code == 0
     page = open_offline(micro_run / "out.html")
     assert page.locator(".chart:has(.trace)").count() == 4
+    assert page.locator("body").inner_text().count("micro: ") == 1  # the progress bar's last state
     assert page.get_by_text("my own bar").count() and not page.get_by_text("INCOMPLETE").count()
 
 

@@ -109,5 +109,7 @@ def test_what_cannot_be_saved_is_refused(path):
         nl.save(nl.quantize(mlp(), "int8"), path)
     with pytest.raises(ValueError, match="meta device"):
         nl.save(mlp("meta"), path)
+    with pytest.raises(IsADirectoryError, match="name a file"):
+        nl.save(mlp(), path.parent)
     with pytest.raises(ValueError, match="did you mean 'comfy'"):
         nl.save(mlp(), path, layout="comfyui")

@@ -16,8 +16,8 @@ HOSTILE = ["</script><img src=//example.invalid/x onerror=alert(1)>", "=1+1|x", 
 
 def test_the_finding_says_what_won_by_how_much_and_at_what_error():
     assert draw(synthetic()).finding == (
-        "fp8 is fastest: 2.00× bf16 at 3.7% output error. Of those that beat bf16, convrot8 is "
-        "the most accurate: 1.25× bf16 at 1.2% output error."
+        "fp8 is fastest in device time: 2.00× bf16 at 3.7% output error. Of those that beat bf16, "
+        "convrot8 is the most accurate: 1.25× bf16 at 1.2% output error."
     )
 
 

@@ -132,7 +132,9 @@ class Planner:
             return "part of a LoRA adapter"
         if isinstance(layer, QuantLinear):
             return None
-        if step.shape and min(step.shape) < max(self.min_features, 1):
+        if 0 in step.shape:
+            return "it is empty"
+        if step.shape and min(step.shape) < self.min_features:
             return f"narrower than min_features={self.min_features}"
         if step.format is BF16 and step.shape and weight_of(layer).element_size() == 2:
             return KEPT

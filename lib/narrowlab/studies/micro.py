@@ -24,7 +24,7 @@ Problem = tuple[int, int, int]  # M, K, N
 SETS: dict[str, list[Problem]] = {
     "dit": [(4096, 3072, 3072), (4096, 3072, 12288), (4096, 12288, 3072), (1024, 3072, 12288)],
     "zimage": [(4128, 3840, 3840), (4128, 3840, 10240), (4128, 10240, 3840)],
-    "smoke": [(64, 256, 512), (64, 512, 512)],
+    "smoke": [(64, 256, 256), (64, 256, 512)],  # small, since bf16 is very slow on an AVX2 CPU
 }
 DEFAULT_M = {"full": 4096, "smoke": 64}  # for a K×N pair when M is not given
 

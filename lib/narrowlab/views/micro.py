@@ -74,10 +74,10 @@ def finding(result: Result) -> str:
         return (
             f"No format clearly beats {base} here. The closest is {first.label}: {figures(first)}."
         )
-    verb = "is fastest"
+    verb, clock = "is fastest", " in device time" * (first.mode["clock"] == "device")
     if len(faster) > 1 and faster[1].ratio.high >= first.ratio.low:
         verb = f"ties with {faster[1].label} for fastest"
-    sentence = f"{first.label} {verb}: {figures(first)}."
+    sentence = f"{first.label} {verb}{clock}: {figures(first)}."
     if (accurate := min(faster, key=lambda score: score.error)) is not first:
         sentence += f" Of those that beat {base}, {accurate.label} is the most accurate: "
         sentence += f"{figures(accurate)}."
@@ -207,7 +207,8 @@ def _shapes(result: Result) -> Section:
                 )
         return traces
 
-    modes = [mode | {"compiled": flag} for mode in timed_modes(result) for flag in (False, True)]
+    # Compiled comes first, since that is how torchao is meant to be run.
+    modes = [mode | {"compiled": flag} for mode in timed_modes(result) for flag in (True, False)]
     figure = charts.chart(
         f"Speedup over {result.baseline} in the same mode, higher is better",
         {mode_label(mode): bars(mode) for mode in modes},

@@ -6,6 +6,7 @@ from typing import Any
 import nbformat
 from jinja2 import PackageLoader
 from nbconvert import HTMLExporter
+from nbconvert.preprocessors import CoalesceStreamsPreprocessor
 from plotly.offline import get_plotlyjs
 
 from narrowlab.results.atomic import write_text
@@ -31,6 +32,7 @@ def export(source: Path, target: Path, *, with_code: bool = False) -> None:
         banner = "> **INCOMPLETE: this notebook did not run to its end.**"
         notebook.cells.insert(0, nbformat.v4.new_markdown_cell(banner))
     exporter = HTMLExporter(
+        preprocessors=[CoalesceStreamsPreprocessor(enabled=True)],  # one line for a progress bar
         extra_loaders=[PackageLoader("narrowlab.views")],
         template_file="notebook.html.j2",
         exclude_input=not with_code,

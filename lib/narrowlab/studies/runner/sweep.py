@@ -31,7 +31,7 @@ class Sweep:
         total = sum(len(case.rows(entry)) for case in cases for entry in case.entries)
         # A text bar shows in JupyterLab and in papermill's log alike.
         self.bar = tqdm(
-            total=total, desc=self.result.study, unit="row", file=sys.stderr, smoothing=0
+            total=total, desc=self.result.study, unit="row", file=sys.stdout, smoothing=0
         )
         try:
             store.write(self.result, self.folder)
