@@ -1,7 +1,6 @@
 """The ways to store a weight that has already been rotated. docs/formats.md has the layouts."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from narrowlab.formats.base import Layout, Shape, Slot, Tensors
 from narrowlab.numerics import integers, minifloat, nvfp4, packing
 from narrowlab.numerics.scales import row_scales
+from narrowlab.numerics.sizes import ceil_div
 from narrowlab.ops.decode import unpack_ints, unpack_nvfp4, unpack_trits
 
 
@@ -31,18 +31,14 @@ class Codec(ABC):
         return tensors["scales"]
 
 
-def _in_quarters(encode: Callable[[Tensor], Tensors], weight: Tensor) -> Tensors:
-    """Rows are independent, and a search holds several fp32 copies of those that it is given."""
-    pieces = [encode(rows) for rows in weight.chunk(4)]
-    return {key: torch.cat([piece[key] for piece in pieces]) for key in pieces[0]}
-
-
 class RowCodec(Codec):
     @abstractmethod
     def encode_rows(self, rows: Tensor) -> Tensors: ...
 
     def encode(self, weight: Tensor) -> Tensors:
-        return _in_quarters(self.encode_rows, weight)
+        """Rows are independent, and a search holds several fp32 copies of those it is given."""
+        pieces = [self.encode_rows(rows) for rows in weight.chunk(4)]
+        return {key: torch.cat([piece[key] for piece in pieces]) for key in pieces[0]}
 
 
 def _rows(n: int, code_bytes: int, dtype: torch.dtype = torch.uint8) -> Layout:
@@ -136,7 +132,7 @@ class Ternary(PackedGroups):
     bits: int = 2
 
     def layout(self, shape: Shape) -> Layout:
-        return super().layout(shape) | _rows(shape[0], -(-shape[1] // packing.TRITS_PER_BYTE))
+        return super().layout(shape) | _rows(shape[0], ceil_div(shape[1], packing.TRITS_PER_BYTE))
 
     def pack(self, codes: Tensor) -> Tensor:
         return packing.pack_trits((codes + 1).view(torch.uint8))
@@ -158,13 +154,8 @@ class Nvfp4(Codec):
         }
 
     def encode(self, weight: Tensor) -> Tensors:
-        scale = row_scales(weight.reshape(1, -1), nvfp4.LIMIT)
-
-        def encode_rows(rows: Tensor) -> Tensors:
-            codes, block_scales = nvfp4.encode(rows / scale, search=True)
-            return {"codes": codes, "block_scales": block_scales}
-
-        return _in_quarters(encode_rows, weight) | {"scale": scale}
+        codes, block_scales, scale = nvfp4.encode_weight(weight)
+        return {"codes": codes, "block_scales": block_scales, "scale": scale}
 
     def operand(self, tensors: Tensors, shape: Shape) -> Tensor:
         return unpack_nvfp4(tensors["codes"], tensors["block_scales"])

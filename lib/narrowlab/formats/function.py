@@ -12,6 +12,7 @@ from torch import Tensor
 
 from narrowlab.formats.base import Format, Shape, Tensors
 from narrowlab.formats.registry import from_handle
+from narrowlab.ops.arguments import needs_gradient
 from narrowlab.ops.opaque import register
 from narrowlab.runtime.device import without_autocast
 
@@ -21,7 +22,7 @@ def linear(
 ) -> Tensor:
     """x·Wᵀ + bias for (M, K) `x`. Only the stored tensors are kept for the backward pass."""
     spec, stored = _spec(format, tensors), list(tensors.values())
-    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+    if needs_gradient(x, bias):
         return _FrozenLinear.apply(x, bias, spec, *shape, *stored)
     return _call(_linear, x, bias, stored, spec, *shape)
 

@@ -1,6 +1,6 @@
 """NVFP4: E2M1 codes, two a byte with the even column low, and an E4M3 scale for each 16.
 
-These functions see values that the caller has already divided by the fp32 tensor or token scale.
+`encode` and `decode` leave the fp32 tensor or token scale to their callers.
 """
 
 import torch
@@ -14,7 +14,7 @@ from narrowlab.numerics.minifloat import (
     encode_e2m1,
     encode_e4m3,
 )
-from narrowlab.numerics.scales import divide
+from narrowlab.numerics.scales import divide, row_scales
 
 BLOCK = 16
 LIMIT = E2M1_MAX * E4M3_MAX
@@ -30,6 +30,17 @@ def encode(x: Tensor, *, search: bool = False) -> tuple[Tensor, Tensor]:
     scales = _search(blocks, full) if search else encode_e4m3(full)
     nibbles = _nibbles(blocks, decode_e4m3(scales)).flatten(-2)
     return nibbles[..., 0::2] | (nibbles[..., 1::2] << 4), scales.squeeze(-1)
+
+
+def encode_weight(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Packed codes, searched block scales, and the (1,) tensor scale of an (N, K) float weight.
+
+    Rows go a quarter at a time, which bounds the fp32 copies that the search holds.
+    """
+    scale = row_scales(torch.stack(weight.aminmax()).float()[None], LIMIT)
+    pieces = [encode(rows.float() / scale, search=True) for rows in weight.chunk(4)]
+    codes, block_scales = (torch.cat(parts) for parts in zip(*pieces, strict=True))
+    return codes, block_scales, scale
 
 
 def decode(packed: Tensor, block_scales: Tensor) -> Tensor:

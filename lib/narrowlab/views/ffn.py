@@ -8,19 +8,15 @@ import plotly.graph_objects as go
 
 from narrowlab.results.qualification import AUTO, VARIANTS, Verdict, median_us, verdicts
 from narrowlab.results.ratios import Ratio, geomean_speedup
-from narrowlab.results.schema import CONTROL, Labels, Result, Row
+from narrowlab.results.schema import CONTROL, Result, Row
 from narrowlab.views import charts, common
 from narrowlab.views.charts import Trace, plain
-from narrowlab.views.labels import OPS, case_label, mode_label, shape_label, timed_modes
+from narrowlab.views.labels import OPS, case_label, main_mode, mode_label, shape_label
 from narrowlab.views.palette import colour
 from narrowlab.views.sections import Section
 from narrowlab.views.tables import Column, Table, Value, fixed, percent
 
 QUESTION = "How fast can one to four tokens go?"
-
-
-def _mode(result: Result) -> Labels:
-    return next(iter(timed_modes(result)), {})
 
 
 def _ratio(slower: Row | None, faster: Row | None) -> Ratio | None:
@@ -32,7 +28,7 @@ def _gb_s(row: Row) -> float:
 
 
 def finding(result: Result) -> str:
-    judged, widths = verdicts(result, _mode(result)), defaultdict(list)
+    judged, widths = verdicts(result, main_mode(result)), defaultdict(list)
     for one in judged:
         if one.auto and one.baseline:
             widths[one.case["bits"]].append((one.baseline, one.auto))
@@ -53,7 +49,7 @@ def finding(result: Result) -> str:
 
 
 def sections(result: Result) -> dict[str, Section]:
-    judged = verdicts(result, _mode(result))
+    judged = verdicts(result, main_mode(result))
     return {
         "speedup": _speedup(result, judged),
         "qualification": _qualification(result, judged),
@@ -73,7 +69,7 @@ def _bars(
 ) -> dict[str, list[Trace]]:
     """A view for each op and width, with a bar for each case and contender."""
     views: dict[str, dict[str, dict[str, Ratio]]] = defaultdict(lambda: defaultdict(dict))
-    rows = result.select(mode=_mode(result) | {"compiled": False})
+    rows = result.select(mode=main_mode(result) | {"compiled": False})
     for one in judged:
         view, tick = (
             f"W{one.case['bits']} {OPS[str(one.case['op'])]}",
@@ -121,7 +117,7 @@ def _speedup(result: Result, judged: list[Verdict]) -> Section:
     text = (
         "M tokens go through one layer, K→N, or a feed-forward block, K→H→N. Weights have 4 or 8 "
         "bits, and activations 16. auto is our kernel as users get it. "
-        f"Times are for {mode_label(_mode(result))}. "
+        f"Times are for {mode_label(main_mode(result))}. "
     )
     if any("thorough" in (row.reason or "") for row in result.rows):
         text += "This run leaves out Humming on GeGLU and GELU, and the compiled baseline on "
@@ -189,7 +185,7 @@ def _bandwidth(result: Result, judged: list[Verdict]) -> Section:
 
 
 def _host(result: Result) -> Section:
-    mode = _mode(result)
+    mode = main_mode(result)
     judged = verdicts(result, mode | {"clock": "wall"}) if mode.get("clock") == "device" else []
     rows: list[list[Value]] = [
         [

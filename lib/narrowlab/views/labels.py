@@ -48,3 +48,8 @@ def timed_modes(result: Result) -> list[Labels]:
     return sorted(
         modes, key=lambda mode: [str(mode.get(name)) for name in ("cache", "clock", "pass")]
     )
+
+
+def main_mode(result: Result) -> Labels:
+    """The most telling of the timed modes; empty if nothing was timed."""
+    return next(iter(timed_modes(result)), {})

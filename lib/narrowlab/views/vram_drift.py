@@ -6,7 +6,7 @@ from narrowlab.results.ratios import Ratio, speedup
 from narrowlab.results.schema import Labels, Result
 from narrowlab.views import charts, common
 from narrowlab.views.charts import Trace, plain
-from narrowlab.views.labels import case_label, distinct, mode_label, timed_modes
+from narrowlab.views.labels import case_label, distinct, main_mode, mode_label
 from narrowlab.views.palette import colour
 from narrowlab.views.sections import Section
 from narrowlab.views.tables import Column, Table, Value, fixed, percent, size
@@ -44,7 +44,7 @@ def _drifts(result: Result, inputs: str = "gaussian") -> dict[str, list[float]]:
 
 def _speedups(result: Result, mode: Labels) -> dict[str, Ratio]:
     """Over the baseline in the same mode, on the best clock that the run has."""
-    timing = next(iter(timed_modes(result)), {}) | mode
+    timing = main_mode(result) | mode
     ratios = {name: speedup(result, name, timing, [STACK]) for name in result.contenders}
     return {name: ratio for name, ratio in ratios.items() if ratio and name != result.baseline}
 

@@ -15,6 +15,7 @@ from narrowlab.formats.checkpoint.restore import linear_at
 from narrowlab.formats.linears import shape_of, weight_of
 from narrowlab.formats.registry import E5M2, from_handle
 from narrowlab.numerics import hadamard, nvfp4, packing
+from narrowlab.numerics.sizes import ceil_div
 from narrowlab.numerics.swizzle import padded_shape, unswizzle
 from narrowlab.results.wording import first_problem
 
@@ -141,7 +142,7 @@ def _take_tensors(marker: Marker, entries: _Entries, shape: Shape) -> Tensors:
     n, k = shape
     if marker.format == "nvfp4":
         codes = entries.codes("weight", (n + -n % 16, (k + -k % 16) // 2), torch.uint8)[:n]
-        blocks = -(-k // nvfp4.BLOCK)
+        blocks = ceil_div(k, nvfp4.BLOCK)
         swizzled = entries.codes("weight_scale", padded_shape(n, blocks), torch.float8_e4m3fn)
         stored = {
             "codes": (codes << 4) | (codes >> 4),

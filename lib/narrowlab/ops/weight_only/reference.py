@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from narrowlab.numerics import integers, nvfp4
-from narrowlab.numerics.scales import row_scales
 from narrowlab.numerics.swizzle import swizzle, unswizzle
 from narrowlab.runtime.device import without_autocast
 
@@ -33,13 +32,10 @@ class PackedWeight(NamedTuple):
 
 
 def quantize(weight: Tensor, bits: int) -> PackedWeight:
-    """Rows go a quarter at a time, which bounds the fp32 copies that the search holds."""
-    if bits == 8:
+    if bits == 8:  # a quarter at a time, which bounds the fp32 copies
         pieces = [integers.quantize_rows(rows.float(), 127) for rows in weight.chunk(4)]
         return PackedWeight(*(torch.cat(parts) for parts in zip(*pieces, strict=True)))
-    scale = row_scales(torch.stack(weight.aminmax()).float()[None], nvfp4.LIMIT)
-    pieces = [nvfp4.encode(rows.float() / scale, search=True) for rows in weight.chunk(4)]
-    codes, block_scales = (torch.cat(parts) for parts in zip(*pieces, strict=True))
+    codes, block_scales, scale = nvfp4.encode_weight(weight)
     return PackedWeight(codes, scale, swizzle(block_scales))
 
 

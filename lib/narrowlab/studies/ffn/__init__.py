@@ -9,7 +9,7 @@ from narrowlab.studies.ffn.bench import Bench, forget
 from narrowlab.studies.ffn.parameters import Parameters, Problem
 from narrowlab.studies.ffn.peers import PEERS
 from narrowlab.studies.runner import Case, Entry, run_study
-from narrowlab.views.labels import case_label, timed_modes
+from narrowlab.views.labels import case_label, main_mode
 from narrowlab.views.report import Report
 
 __all__ = ["Parameters", "run"]
@@ -26,7 +26,7 @@ def run(parameters: Parameters) -> Report:
         report = run_study("ffn", parameters, cases)
     finally:
         forget()
-    judged = verdicts(report.result, next(iter(timed_modes(report.result)), {}))
+    judged = verdicts(report.result, main_mode(report.result))
     rejected = [f"{case_label(one.case)} ({one.reason})" for one in judged if one.reason]
     if parameters.strict and rejected:
         raise RuntimeError(
