@@ -25,10 +25,24 @@ __device__ inline u32 load_two_bytes(const void* from) {
   return value;
 }
 
-// From Hopper on, a kernel is launched while the previous one drains, and reads nothing before
-// this. No kernel of ours lets the next start sooner, so a call costs the same after any other.
+// Starts bringing a multiple of 16 bytes into L2.
+__device__ inline void prefetch(const void* from, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(from), "r"(bytes));
+#endif
+}
+
+// From Hopper on, a kernel is launched while the previous one drains, and reads nothing before this.
 __device__ inline void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" : : : "memory");
+#endif
+}
+
+// Lets the next kernel set itself up sooner still. The last kernel of a call never does this, so
+// that a call costs the same after any other.
+__device__ inline void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }

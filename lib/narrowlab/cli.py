@@ -112,7 +112,7 @@ def doctor(
 
 
 def _notebook(study: str) -> Path:
-    studies = import_module("narrowlab.views.report").VIEWS
+    studies = import_module("narrowlab.views.report").STUDIES
     if (name := study.lower().removesuffix(".ipynb").replace("-", "_")) not in studies:
         raise ValueError(f"there is no study {study!r}; {suggest(study, studies)}")
     return bundled("notebooks") / f"{name}.ipynb"

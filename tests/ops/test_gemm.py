@@ -2,9 +2,10 @@ import pytest
 import torch
 
 from narrowlab.numerics.minifloat import encode_e4m3
-from narrowlab.ops.gemm import scaled_gemm
+from narrowlab.ops.gemm import scaled_gemm, wgmma
 from narrowlab.ops.nvfp4_gemm import nvfp4_gemm
 from narrowlab.ops.tokens import quantize_tokens
+from narrowlab.runtime.device import HOPPER, capability
 from support import error, tokens
 
 OPERANDS = {
@@ -46,6 +47,25 @@ def test_kernels_agree_with_the_reference_on_ragged_tiles(impl, operand, m, k, n
         assert error(actual, expected) < (3e-3 if operand == "e4m3" else 5e-4)
         if operand == "int8" and bias is None:
             assert torch.equal(actual, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tile", wgmma.TILES, ids=str)
+@pytest.mark.parametrize(
+    ("m", "k", "n"), [(1, 16, 8), (33, 400, 37), (4097, 48, 3080), (2177, 1552, 4360)]
+)
+def test_every_wgmma_tile_has_exact_sums_where_it_is_not_filled(tile, m, k, n):
+    if capability(torch.device("cuda")) != HOPPER:
+        pytest.skip("needs a Hopper GPU")
+    a, b = (torch.randint(-128, 128, (rows, k), device="cuda").char() for rows in (m, n))
+    ones = torch.ones(max(m, n), device="cuda")
+    sums = wgmma.scaled_gemm(a, ones[:m], b, ones[:n], None, torch.float32, tile=tile)
+    assert torch.equal(sums.double(), a.double() @ b.double().T)  # they stay under 2²⁴
+    a_scales, b_scales = (torch.rand(rows, device="cuda") / 50 for rows in (m, n))
+    for dtype, bias in [(torch.bfloat16, None), (torch.float16, tokens(n, device="cuda").half())]:
+        arguments = a, a_scales, b, b_scales, bias, dtype
+        expected = scaled_gemm(*arguments, impl="reference")
+        assert torch.equal(wgmma.scaled_gemm(*arguments, tile=tile), expected)
 
 
 @pytest.mark.gpu

@@ -58,9 +58,10 @@ def test_codes_match_upstream(golden):
         ("nvfp4", 96, 1, torch.float16),
     ],
 )
-def test_kernel_gives_the_codes_of_the_reference(grid, k, rotation, dtype):
+@pytest.mark.parametrize("impl", ["auto", "triton"])
+def test_kernels_give_the_codes_of_the_reference(impl, grid, k, rotation, dtype):
     x = tokens(2501 if k == 3072 else 67, k, device="cuda", dtype=dtype)
-    actual = quantize_tokens(x, grid, rotation, impl="triton")
+    actual = quantize_tokens(x, grid, rotation, impl=impl)
     expected = quantize_tokens(x, grid, rotation, impl="reference")
     assert (actual.codes != expected.codes).float().mean() < 1e-3
     assert error(actual.scales, expected.scales) < 1e-3

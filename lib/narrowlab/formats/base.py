@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from narrowlab.ops.tokens import Tokens
+
 Tensors = dict[str, Tensor]
 Shape = tuple[int, int]  # of a weight: (N, K)
 
@@ -44,6 +46,11 @@ class Format(ABC):
         """The width of the narrowest tensor cores that could compute the product."""
         return 16
 
+    @property
+    def gradient_bits(self) -> int:
+        """The same for the input gradient."""
+        return 16
+
     def why_not(self, shape: Shape) -> str | None:
         """Why a layer of this shape cannot take the format, if it cannot."""
         return None
@@ -63,6 +70,16 @@ class Format(ABC):
         """x·Wᵀ + bias for (M, K) `x`, in its dtype."""
         weight = self.dequantize(tensors, shape).to(x.dtype)
         return functional.linear(x, weight, None if bias is None else bias.to(x.dtype))
+
+    def input_format(self, tensors: Tensors, shape: Shape) -> str | None:
+        """The format of the `Activations` that `multiply` takes, if it takes any."""
+        return None
+
+    def multiply(
+        self, tokens: Tokens, tensors: Tensors, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        """`linear`, for an input that is already in `input_format`."""
+        raise NotImplementedError(f"{self.name} takes only floats")
 
     def input_gradient(self, gradient: Tensor, tensors: Tensors, shape: Shape) -> Tensor:
         """The (M, N) `gradient` times W: quantizing activations counts as the identity."""

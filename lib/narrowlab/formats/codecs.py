@@ -11,10 +11,16 @@ from narrowlab.numerics import integers, minifloat, nvfp4, packing
 from narrowlab.numerics.scales import row_scales
 from narrowlab.numerics.sizes import ceil_div
 from narrowlab.ops.decode import unpack_ints, unpack_nvfp4, unpack_trits
+from narrowlab.ops.decode.reference import TERNARY
 
 
 class Codec(ABC):
     """Stores a weight as a GEMM operand, perhaps packed, times one fp32 scale a row."""
+
+    @property
+    def packing(self) -> int | None:
+        """The `bits` of `packed_gemv`, if the operand is int8."""
+        return None
 
     @abstractmethod
     def layout(self, shape: Shape) -> Layout: ...
@@ -47,6 +53,8 @@ def _rows(n: int, code_bytes: int, dtype: torch.dtype = torch.uint8) -> Layout:
 
 @dataclass(frozen=True)
 class Int8Rows(RowCodec):
+    packing = 8
+
     def layout(self, shape: Shape) -> Layout:
         return _rows(*shape, torch.int8)
 
@@ -83,6 +91,10 @@ class PackedRows(RowCodec):
     """`bits`-wide integers with one scale a row, which is searched below eight bits."""
 
     bits: int
+
+    @property
+    def packing(self) -> int:
+        return self.bits
 
     @property
     def limit(self) -> int:
@@ -130,6 +142,7 @@ class Ternary(PackedGroups):
     """The two-bit grid, at five codes a byte."""
 
     bits: int = 2
+    packing = TERNARY
 
     def layout(self, shape: Shape) -> Layout:
         return super().layout(shape) | _rows(shape[0], ceil_div(shape[1], packing.TRITS_PER_BYTE))

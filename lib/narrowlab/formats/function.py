@@ -12,8 +12,10 @@ from torch import Tensor
 
 from narrowlab.formats.base import Format, Shape, Tensors
 from narrowlab.formats.registry import from_handle
-from narrowlab.ops.arguments import needs_gradient
+from narrowlab.ops.arguments import needs_gradient, refuse_gradient
 from narrowlab.ops.opaque import register
+from narrowlab.ops.producers.activations import Activations
+from narrowlab.ops.tokens import Tokens
 from narrowlab.runtime.device import without_autocast
 
 
@@ -21,10 +23,20 @@ def linear(
     x: Tensor, format: Format, tensors: Tensors, bias: Tensor | None, shape: Shape
 ) -> Tensor:
     """x·Wᵀ + bias for (M, K) `x`. Only the stored tensors are kept for the backward pass."""
-    spec, stored = _spec(format, tensors), list(tensors.values())
     if needs_gradient(x, bias):
-        return _FrozenLinear.apply(x, bias, spec, *shape, *stored)
-    return _call(_linear, x, bias, stored, spec, *shape)
+        return _FrozenLinear.apply(x, bias, _spec(format, tensors), *shape, *tensors.values())
+    if torch.compiler.is_compiling():
+        return _call(_linear, x, bias, list(tensors.values()), _spec(format, tensors), *shape)
+    return _forward(x, format, tensors, bias, shape)
+
+
+def multiply(
+    x: Activations, format: Format, tensors: Tensors, bias: Tensor | None, n: int
+) -> Tensor:
+    """The same as a matrix, for what a producer made."""
+    refuse_gradient("a layer fed by a producer", bias)
+    stored, spec = list(tensors.values()), _spec(format, tensors)
+    return _call(_multiply, *x.tokens(), x.dtype, bias, stored, spec, n)
 
 
 def decode(format: Format, tensors: Tensors, shape: Shape, dtype: torch.dtype) -> Tensor:
@@ -63,12 +75,35 @@ def _unpack(stored: Sequence[Tensor], spec: str) -> tuple[Format, Tensors]:
 def _linear(
     x: Tensor, bias: Tensor | None, stored: list[Tensor], spec: str, n: int, k: int
 ) -> Tensor:
+    return _forward(x, *_unpack(stored, spec), bias, (n, k))
+
+
+def _forward(
+    x: Tensor, format: Format, tensors: Tensors, bias: Tensor | None, shape: Shape
+) -> Tensor:
     if x.shape[0] == 0:
-        return x.new_empty((0, n))
-    format, tensors = _unpack(stored, spec)
+        return x.new_empty((0, shape[0]))
     with without_autocast(x.device):
         bias = None if bias is None else bias.contiguous()
-        return format.linear(x.contiguous(), tensors, bias, (n, k))
+        return format.linear(x.contiguous(), tensors, bias, shape)
+
+
+def _multiply(
+    codes: Tensor,
+    scales: Tensor,
+    block_scales: Tensor | None,
+    dtype: torch.dtype,
+    bias: Tensor | None,
+    stored: list[Tensor],
+    spec: str,
+    n: int,
+) -> Tensor:
+    if codes.shape[0] == 0:
+        return codes.new_empty((0, n), dtype=dtype)
+    format, tensors = _unpack(stored, spec)
+    with without_autocast(codes.device):
+        bias = None if bias is None else bias.contiguous()
+        return format.multiply(Tokens(codes, scales, block_scales), tensors, bias, dtype)
 
 
 def _input_gradient(gradient: Tensor, stored: list[Tensor], spec: str, n: int, k: int) -> Tensor:
@@ -91,6 +126,13 @@ def _call(function: Callable[..., Tensor], *args: Any) -> Tensor:
 
 
 register("linear", _linear, lambda x, bias, stored, spec, n, k: x.new_empty((x.shape[0], n)))
+register(
+    "multiply",
+    _multiply,
+    lambda codes, scales, blocks, dtype, *rest: codes.new_empty(
+        (codes.shape[0], rest[-1]), dtype=dtype
+    ),
+)
 register(
     "input_gradient", _input_gradient, lambda rows, *rest: rows.new_empty((rows.shape[0], rest[-1]))
 )

@@ -10,6 +10,7 @@ from narrowlab.formats import function
 from narrowlab.formats.base import Format, Shape, Tensors
 from narrowlab.formats.linears import become
 from narrowlab.formats.weight import DecodedWeight
+from narrowlab.ops.producers.activations import Activations
 from narrowlab.runtime.device import autocast_dtype, without_autocast
 
 
@@ -47,10 +48,17 @@ class QuantLinear(nn.Linear):
 
     @property
     def tensors(self) -> Tensors:
-        prefix = self.format.prefix
-        return {key: getattr(self, prefix + key) for key in self._keys}
+        prefix, buffers = self.format.prefix, cast(Tensors, self._buffers)
+        return {key: buffers[prefix + key] for key in self._keys}
 
-    def forward(self, input: Tensor) -> Tensor:
+    @property
+    def input_format(self) -> str | None:
+        """The `out_format` with which a producer can feed this layer; None if it cannot."""
+        return self.format.input_format(self.tensors, self._shape)
+
+    def forward(self, input: Tensor | Activations) -> Tensor:
+        if isinstance(input, Activations):
+            return self._multiply(input)
         x, tensors, shape = input, self.tensors, (self.out_features, self.in_features)
         device = tensors[self._keys[0]].device
         if x.ndim == 0 or x.shape[-1] != self.in_features or not x.is_floating_point():
@@ -66,6 +74,23 @@ class QuantLinear(nn.Linear):
             return function.linear(x, self.format, tensors, self.bias, shape)
         y = function.linear(x.reshape(-1, shape[1]), self.format, tensors, self.bias, shape)
         return y.view(*x.shape[:-1], shape[0])
+
+    def _multiply(self, x: Activations) -> Tensor:
+        tensors, shape = self.tensors, x.shape
+        wanted, device = (
+            self.format.input_format(tensors, self._shape),
+            tensors[self._keys[0]].device,
+        )
+        if wanted is None:
+            raise ValueError(f"this {self.format.name} layer takes only floats, not {x.format}")
+        if (x.format, shape[-1], x.device) != (wanted, self.in_features, device):
+            raise ValueError(
+                f"this {self.format.name} layer takes {wanted} of width {self.in_features} on "
+                f"{device}, but the producer made {x.format} of width {shape[-1]} on {x.device}"
+            )
+        x.check()
+        y = function.multiply(x, self.format, tensors, self.bias, self.out_features)
+        return y.view(*shape[:-1], self.out_features)
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]

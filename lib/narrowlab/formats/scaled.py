@@ -11,8 +11,11 @@ from narrowlab.formats.codecs import Codec
 from narrowlab.numerics import hadamard
 from narrowlab.ops.decode import scale_rows
 from narrowlab.ops.gemm import scaled_gemm
+from narrowlab.ops.gemv import MOST_TOKENS, packed_gemv
+from narrowlab.ops.gradient import float_gradient, int8_gradient
 from narrowlab.ops.nvfp4_gemm import nvfp4_gemm
-from narrowlab.ops.tokens import Grid, quantize_tokens
+from narrowlab.ops.producers.activations import format_name
+from narrowlab.ops.tokens import Grid, Tokens, quantize_tokens
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Scaled(Format):
     activations: Grid | None  # None leaves them unquantized
     rotation: int | None = None  # the block size; None takes the largest that divides K
     k_multiple: int = 16
+    int8_backward: bool = False
 
     @property
     def prefix(self) -> str:
@@ -32,6 +36,10 @@ class Scaled(Format):
     def operand_bits(self) -> int:
         return {None: 16, "nvfp4": 4}.get(self.activations, 8)
 
+    @property
+    def gradient_bits(self) -> int:
+        return 8 if self.int8_backward else 16
+
     def variant(self, option: str) -> "Scaled":
         """This format with one option changed, as in `rotation=64` or `activations=none`."""
         name, (key, _, value) = f"{self.name}+{option}", option.partition("=")
@@ -41,6 +49,8 @@ class Scaled(Format):
             return replace(self, name=name, activations=None)
         if option == "activations=int8" and self.activations == "int4":
             return replace(self, name=name, activations="int8")
+        if option == "backward=int8" and self.codec.packing:
+            return replace(self, name=name, int8_backward=True)
         raise ValueError(f"format {self.name!r} has no option {option!r}")
 
     def block_size(self, k: int) -> int:
@@ -74,27 +84,44 @@ class Scaled(Format):
         return self._unrotate(self._decode(tensors, shape, torch.float32), tensors)
 
     def linear(self, x: Tensor, tensors: Tensors, bias: Tensor | None, shape: Shape) -> Tensor:
-        block = self.block_size(shape[1])
-        if "gains" in tensors:
-            x = (x * tensors["gains"]).to(x.dtype)
+        x, block = _with_gains(x, tensors), self.block_size(shape[1])
         if self.activations is None:
             weight = self._decode(tensors, shape, x.dtype)
             bias = None if bias is None else bias.to(x.dtype)
             return functional.linear(hadamard.rotate(x, block), weight, bias)
-        tokens = quantize_tokens(x, self.activations, block)
-        scales = self.codec.scales(tensors)
+        return self.multiply(quantize_tokens(x, self.activations, block), tensors, bias, x.dtype)
+
+    def input_format(self, tensors: Tensors, shape: Shape) -> str | None:
+        if "gains" in tensors:
+            return None
+        return format_name(self.activations, self.block_size(shape[1]), shape[1])
+
+    def multiply(
+        self, tokens: Tokens, tensors: Tensors, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        codec, codes, (m, k) = self.codec, tensors["codes"], tokens.codes.shape
+        scales = codec.scales(tensors)
         if self.activations == "nvfp4":
-            codes, block_scales = tensors["codes"], tensors["block_scales"]
-            return nvfp4_gemm(*tokens, codes, scales, block_scales, bias, x.dtype)
-        operand = self.codec.operand(tensors, shape)
-        return scaled_gemm(tokens.codes, tokens.scales, operand, scales, bias, x.dtype)
+            return nvfp4_gemm(*tokens, codes, scales, tensors["block_scales"], bias, dtype)
+        if m <= MOST_TOKENS and k % 32 == 0 and codec.packing:
+            packed = codes, tensors.get("ratios"), codec.packing
+            return packed_gemv(*tokens[:2], *packed, scales, bias, dtype)
+        operand = codec.operand(tensors, (codes.shape[0], k))
+        return scaled_gemm(*tokens[:2], operand, scales, bias, dtype)
 
     def input_gradient(self, gradient: Tensor, tensors: Tensors, shape: Shape) -> Tensor:
-        return self._unrotate(gradient @ self._decode(tensors, shape, gradient.dtype), tensors)
+        if not self.codec.packing or gradient.shape[0] == 0:
+            return self._unrotate(gradient @ self._decode(tensors, shape, gradient.dtype), tensors)
+        weight = self.codec.operand(tensors, shape), self.codec.scales(tensors)
+        backward = int8_gradient if self.int8_backward else float_gradient
+        return _with_gains(backward(gradient, *weight, self.block_size(shape[1])), tensors)
 
     def _decode(self, tensors: Tensors, shape: Shape, dtype: torch.dtype) -> Tensor:
         return scale_rows(self.codec.operand(tensors, shape), self.codec.scales(tensors), dtype)
 
     def _unrotate(self, rows: Tensor, tensors: Tensors) -> Tensor:
-        rows = hadamard.rotate(rows, self.block_size(rows.shape[1]))
-        return (rows * tensors["gains"]).to(rows.dtype) if "gains" in tensors else rows
+        return _with_gains(hadamard.rotate(rows, self.block_size(rows.shape[1])), tensors)
+
+
+def _with_gains(rows: Tensor, tensors: Tensors) -> Tensor:
+    return (rows * tensors["gains"]).to(rows.dtype) if "gains" in tensors else rows

@@ -1,9 +1,25 @@
 """Operations: each a plain PyTorch reference and its fast implementations.
 
-The names in `__all__` are public. Each takes `impl=` and `out=`.
+The names in `__all__` are public. Each function takes `impl=` and `out=`.
 """
 
+from narrowlab.ops.modulation.public import split_modulation
+from narrowlab.ops.producers.activations import Activations
+from narrowlab.ops.producers.public import FromFp8, FromTable, adaln, gelu, quantize, swiglu
 from narrowlab.ops.weight_only.public import dequantize_weight, quantize_weight, weight_only_linear
 from narrowlab.ops.weight_only.reference import PackedWeight
 
-__all__ = ["PackedWeight", "dequantize_weight", "quantize_weight", "weight_only_linear"]
+__all__ = [
+    "Activations",
+    "FromFp8",
+    "FromTable",
+    "PackedWeight",
+    "adaln",
+    "dequantize_weight",
+    "gelu",
+    "quantize",
+    "quantize_weight",
+    "split_modulation",
+    "swiglu",
+    "weight_only_linear",
+]

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
 
 def expect(
     name: str, tensor: object, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
@@ -19,6 +21,18 @@ def expect(
         raise ValueError(f"{name} must be contiguous")
 
 
+def expect_floats(
+    name: str, tensor: object, x: Tensor, dtypes: tuple[torch.dtype, ...] = FLOATS
+) -> None:
+    """Raise unless `tensor` has one of `dtypes`, and is where the input `x` is."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.dtype not in dtypes:
+        raise ValueError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
+    if tensor.device != x.device:
+        raise ValueError(f"{name} is on {tensor.device}, but the input is on {x.device}")
+
+
 def expect_apart(name: str, buffer: Tensor, other_name: str, other: Tensor) -> None:
     """Raise if two contiguous tensors share memory. A compiled graph makes its own buffers."""
     if torch.compiler.is_compiling():
@@ -30,3 +44,8 @@ def expect_apart(name: str, buffer: Tensor, other_name: str, other: Tensor) -> N
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in tensors)
+
+
+def refuse_gradient(what: str, *tensors: Tensor | None) -> None:
+    if needs_gradient(*tensors):
+        raise RuntimeError(f"{what} has no gradient; call it under torch.no_grad(), or detach")

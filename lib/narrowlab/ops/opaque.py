@@ -1,12 +1,12 @@
 """Showing a function to `torch.compile` as one op that it cannot look into."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import Tensor
 
 
-def register(name: str, function: Callable[..., Tensor], fake: Callable[..., Tensor]) -> None:
+def register(name: str, function: Callable[..., Any], fake: Callable[..., Any]) -> None:
     """Defines `torch.ops.narrowlab.{name}`. `fake` gives an empty tensor like the result.
 
     `torch.library.custom_op` would add Python wrappers that cost more than a launch.

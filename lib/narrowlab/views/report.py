@@ -1,6 +1,7 @@
 """A result as a report: one HTML file that needs no network, or pieces for a notebook."""
 
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 
 from plotly.offline import get_plotlyjs
@@ -8,11 +9,12 @@ from plotly.offline import get_plotlyjs
 from narrowlab.results.atomic import write_text
 from narrowlab.results.schema import Result
 from narrowlab.results.wording import suggest
-from narrowlab.views import common, ffn, micro, vram_drift
+from narrowlab.views import common
 from narrowlab.views.sections import Section, show_html, templates
 from narrowlab.views.tables import Table
 
-VIEWS = {"micro": micro, "vram_drift": vram_drift, "ffn": ffn}
+# Each names a notebook, a module of `studies` and a module of `views`.
+STUDIES = ("micro", "vram_drift", "ffn", "codebook", "adaln", "images")
 
 
 @dataclass(repr=False)
@@ -46,9 +48,9 @@ class Report:
 
 
 def draw(result: Result) -> Report:
-    if result.study not in VIEWS:
-        raise ValueError(f"there is no study {result.study!r}; {suggest(result.study, VIEWS)}")
-    view = VIEWS[result.study]
+    if result.study not in STUDIES:
+        raise ValueError(f"there is no study {result.study!r}; {suggest(result.study, STUDIES)}")
+    view = import_module(f"narrowlab.views.{result.study}")
     return Report(
         result,
         view.QUESTION,

@@ -6,6 +6,8 @@ from torch import Tensor
 from narrowlab.numerics import integers, nvfp4, packing
 from narrowlab.ops.gemm.reference import values
 
+TERNARY = 1  # stands for five base-3 digits a byte, where a width in bits is asked for
+
 
 def unpack_ints(packed: Tensor, ratios: Tensor | None, bits: int) -> Tensor:
     """Rows of `bits`-wide offset codes as int8, folded by (N, groups) `ratios` if given."""

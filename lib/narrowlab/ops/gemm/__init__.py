@@ -5,9 +5,27 @@ from torch import Tensor
 
 from narrowlab.ops.dispatch import Impl, Op
 from narrowlab.ops.gemm import reference
+from narrowlab.runtime import nvrtc
 from narrowlab.runtime.device import ADA, AMPERE, HOPPER, capability, lacks, multiprocessors
 
 __all__ = ["scaled_gemm"]
+
+
+def _why_not_wgmma(
+    a: Tensor,
+    a_scales: Tensor,
+    b: Tensor,
+    b_scales: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> str | None:
+    if a.dtype != torch.int8:
+        return "needs int8 operands"
+    if dtype == torch.float64 or (bias is not None and bias.dtype == torch.float64):
+        return "does not take float64"
+    if a.shape[1] % 16 or a.data_ptr() % 16 or b.data_ptr() % 16:
+        return "needs rows aligned to 16 bytes"
+    return nvrtc.why_unavailable() if capability(a.device) == HOPPER else "needs a Hopper GPU"
 
 
 def _why_not_tiled(
@@ -63,6 +81,7 @@ def _why_not_scaled_mm(
 scaled_gemm = Op(
     "gemm",
     reference.scaled_gemm,
+    Impl("wgmma", f"{__name__}.wgmma:scaled_gemm", _why_not_wgmma),
     Impl("scaled_mm", f"{__name__}.scaled_mm:scaled_gemm", _why_not_scaled_mm),
     Impl("triton_tma", f"{__name__}.triton_tma:scaled_gemm", _why_not_tma),
     Impl("triton", f"{__name__}.triton_tiled:scaled_gemm", _why_not_tiled),

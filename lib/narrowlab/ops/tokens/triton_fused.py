@@ -6,15 +6,14 @@ are exact, and the four fp32 results are then mixed element by element. Nothing 
 and nothing is rounded before the end.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from narrowlab.numerics import hadamard, nvfp4
+from narrowlab.numerics import hadamard
 from narrowlab.numerics.scales import SMALLEST_SCALE
 from narrowlab.numerics.sizes import ceil_div, next_power_of_two
-from narrowlab.ops.tokens.reference import LIMITS, Grid, Tokens
+from narrowlab.ops.tokens.reference import LIMITS, Grid, Tokens, empty_tokens
 from narrowlab.runtime.device import HOPPER, capability, multiprocessors
 
 _SMALLEST_SCALE = tl.constexpr(SMALLEST_SCALE)
@@ -35,13 +34,7 @@ def quantize_tokens(x: Tensor, grid: Grid, rotation: int) -> Tokens:
     pipelined = rotation > 1 and row_bytes <= TILE_BYTES and capability(x.device) == HOPPER
     if pipelined:
         programs = min(programs, PROGRAMS_PER_SM * multiprocessors(x.device))
-    packed = grid == "nvfp4"
-    code_dtype = torch.int8 if grid in ("int8", "int4") else torch.uint8
-    tokens = Tokens(
-        x.new_empty((m, k // 2 if packed else k), dtype=code_dtype),
-        x.new_empty(m, dtype=torch.float32),
-        x.new_empty((m, k // nvfp4.BLOCK), dtype=torch.uint8) if packed else None,
-    )
+    tokens = empty_tokens(x, grid)
     _quantize[(programs,)](
         x.contiguous(),
         hadamard.matrix(run, x.dtype, x.device) if rotation > 1 else None,

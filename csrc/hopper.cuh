@@ -1,0 +1,95 @@
+// Hopper's copy engine, its barriers and its clusters. Shared memory is addressed by offset.
+#pragma once
+#include "half.cuh"
+
+// Made by `tensor_map` in runtime/launch.py. Coordinates are a byte within the row, and a row.
+struct alignas(64) TensorMap {
+  u8 opaque[128];
+
+  __device__ void prefetch() const { asm volatile("prefetch.tensormap [%0];" : : "l"(this)); }
+};
+
+__device__ inline u32 shared_address(const void* pointer) {
+  return u32(__cvta_generic_to_shared(pointer));
+}
+
+// Completes a phase when all have arrived, and all the bytes that were expected have been copied.
+struct Barrier {
+  u32 address;
+
+  __device__ void reset(u32 arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" : : "r"(address), "r"(arrivals) : "memory");
+  }
+
+  __device__ void arrive_expecting(u32 bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                 : : "r"(address), "r"(bytes) : "memory");
+  }
+
+  // At this barrier's twin in block `rank` of the cluster. Predicated, so as not to split the warp.
+  __device__ void arrive_in(u32 rank, bool condition) const {
+    asm volatile("{ .reg .pred go; .reg .b32 remote;\n"
+                 "setp.ne.u32 go, %2, 0;\n"
+                 "@go mapa.shared::cluster.u32 remote, %0, %1;\n"
+                 "@go mbarrier.arrive.shared::cluster.b64 _, [remote]; }"
+                 : : "r"(address), "r"(rank), "r"(u32(condition)) : "memory");
+  }
+
+  __device__ void wait(u32 parity) const {
+    asm volatile("{ .reg .pred done;\n"
+                 "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+                 "@!done bra again; }"
+                 : : "r"(address), "r"(parity) : "memory");
+  }
+};
+
+__device__ inline void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" : : : "memory");
+}
+
+__device__ inline void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" : : : "memory");
+}
+
+// Copies a box to the same place in each of the cluster's first BLOCKS blocks.
+template <int BLOCKS>
+__device__ inline void load_box(u32 to, const TensorMap& map, int byte, int row, Barrier barrier) {
+#define LOAD_BOX "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+  if constexpr (BLOCKS == 1) {
+    asm volatile(LOAD_BOX " [%0], [%1, {%2, %3}], [%4];"
+                 : : "r"(to), "l"(&map), "r"(byte), "r"(row), "r"(barrier.address) : "memory");
+  } else {
+    asm volatile(LOAD_BOX ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
+                 : : "r"(to), "l"(&map), "r"(byte), "r"(row), "r"(barrier.address),
+                     "h"(u16((1 << BLOCKS) - 1)) : "memory");
+  }
+}
+
+__device__ inline void prefetch_box(const TensorMap& map, int byte, int row) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];"
+               : : "l"(&map), "r"(byte), "r"(row));
+}
+
+// A warp sends off a box that it has written. What lies beyond the matrix is dropped.
+__device__ inline void store_box(const TensorMap& map, int byte, int row, u32 from) {
+  asm volatile("fence.proxy.async.shared::cta;" : : : "memory");
+  __syncwarp();
+  asm volatile("{ .reg .pred go;\n"
+               "setp.eq.u32 go, %4, 0;\n"
+               "@go cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
+               "cp.async.bulk.commit_group; }"
+               : : "l"(&map), "r"(byte), "r"(row), "r"(from), "r"(threadIdx.x % 32) : "memory");
+}
+
+// Returns when all but the warp's last PENDING boxes have been read, and may be overwritten.
+template <int PENDING>
+__device__ inline void await_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" : : "n"(PENDING) : "memory");
+  __syncwarp();
+}
+
+// Four 8×8 tiles of accumulator pairs. Each lane gives the address of one row of 16 bytes.
+__device__ inline void store_tiles(u32 address, const u32* pairs) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               : : "r"(address), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+}

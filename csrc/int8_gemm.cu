@@ -1,0 +1,229 @@
+// y = (a·bᵀ)·(a_scales ⊗ b_scales) + bias on Hopper, for int8 a (M, K) and b (N, K).
+//
+// Blocks are persistent, one a multiprocessor, and walk over tiles of TILE_M×TILE_N. One thread
+// keeps the copy engine filling a ring of STAGES buffers, each 128 bytes of K deep. Each of the
+// other warpgroups multiplies 64 rows. A cluster of two blocks takes neighbouring tiles, and each
+// block fetches half of the operand that they share, for both.
+//
+// Two things keep the tensor cores busy between tiles. Finished sums are only scaled and packed,
+// and leave in boxes during the first steps of the next tile. And the first warpgroup is given a
+// lead of LEAD steps, so that each of them packs while the other multiplies.
+//
+// K is a multiple of 16. With BOXED, y is 16-bit and N a multiple of 8. With a ROTATION above 1,
+// the rows of y are rounded and then rotated.
+#include "hopper.cuh"
+#include "int8_epilogue.cuh"
+#include "rotation.cuh"
+#include "streaming.cuh"
+#include "wgmma.cuh"
+
+constexpr int GROUPS = TILE_M / 64, WARPS = 4 * GROUPS;  // that multiply
+constexpr int CLUSTER = CLUSTER_M * CLUSTER_N;
+constexpr int STEP = 128, A_BYTES = TILE_M * STEP, STAGE_BYTES = (TILE_M + TILE_N) * STEP;
+constexpr int SUMS = TILE_N / 2;                       // of a thread
+constexpr int BOXES = TILE_N / 64, BOX_BYTES = 2048;  // of a warp, each 16 rows by 64 columns
+
+// Shared memory: the ring, two boxes for each warp, and the barriers.
+constexpr int BOXES_AT = STAGES * STAGE_BYTES, BARRIERS_AT = BOXES_AT + WARPS * 2 * BOX_BYTES;
+extern __shared__ __align__(1024) u8 memory[];
+
+struct Arguments {
+  TensorMap a, b, y_boxes;
+  const float *a_scales, *b_scales;  // null b_scales stand for 1
+  const void* bias;
+  void* y;
+  int m, n, k;
+  int band;  // tiles go down bands of this many clusters, so that operands stay in L2
+};
+
+// A place in the ring.
+struct Stage {
+  u32 index = 0, parity = 0;
+
+  __device__ u32 buffer() const { return shared_address(memory) + index * STAGE_BYTES; }
+  __device__ Barrier full() const { return {shared_address(memory) + BARRIERS_AT + 16 * index}; }
+  __device__ Barrier empty() const { return {full().address + 8}; }
+
+  __device__ void advance() {
+    if (++index == STAGES) index = 0, parity ^= 1;
+  }
+};
+
+// A block's tiles. The last of a cluster may lie beyond the matrix, and then holds zeros.
+struct Tiles {
+  u32 down, across, band, index = blockIdx.x / CLUSTER;
+  int row, column;
+
+  __device__ explicit Tiles(const Arguments& arguments)
+      : down((arguments.m - 1u) / (TILE_M * CLUSTER_M) + 1),
+        across((arguments.n - 1u) / (TILE_N * CLUSTER_N) + 1),
+        band(arguments.band) {}
+
+  __device__ bool next() {
+    if (index >= down * across) return false;
+    const u32 top = index / (band * across) * band, within = index - top * across;
+    const u32 height = min(band, down - top);
+    row = ((top + within % height) * CLUSTER_M + blockIdx.x % CLUSTER_M) * TILE_M;
+    column = (within / height * CLUSTER_N + blockIdx.x % CLUSTER_N) * TILE_N;
+    index += gridDim.x / CLUSTER;
+    return true;
+  }
+};
+
+__device__ inline void fetch(const Arguments& arguments) {
+  const int a_part = blockIdx.x % CLUSTER_N * (TILE_M / CLUSTER_N);
+  const int b_part = blockIdx.x % CLUSTER_M * (TILE_N / CLUSTER_M);
+  Tiles tiles(arguments);
+  Stage stage;
+  bool more = tiles.next();
+  // The weights can be on their way while the activations are still being written.
+  for (int byte = 0; byte < min(arguments.k, WARM * STEP); byte += STEP)
+    prefetch_box(arguments.b, byte, tiles.column + b_part);
+  await_previous_kernel();
+  for (; more; more = tiles.next())
+    for (int byte = 0; byte < arguments.k; byte += STEP, stage.advance()) {
+      stage.empty().wait(stage.parity ^ 1);
+      stage.full().arrive_expecting(STAGE_BYTES);
+      const u32 a = stage.buffer() + a_part * STEP, b = stage.buffer() + A_BYTES + b_part * STEP;
+      load_box<CLUSTER_N>(a, arguments.a, byte, tiles.row + a_part, stage.full());
+      load_box<CLUSTER_M>(b, arguments.b, byte, tiles.column + b_part, stage.full());
+    }
+}
+
+// A warp's 16 rows of a tile, from their sums to memory.
+struct Outbox {
+  const Arguments& arguments;
+  const u32 warp, lane = threadIdx.x % 32;
+  const u32 boxes_at = BOXES_AT + warp * 2 * BOX_BYTES;
+  u32 pairs[SUMS / 2];
+  int row = -1, column;  // of `pairs`
+  Channel channels[TILE_N / 32];
+  float token_scales[2];
+
+  __device__ void load_scales(const Tiles& tile) {
+#pragma unroll
+    for (int i = 0; i < TILE_N / 32; ++i) {
+      const int index = min(tile.column + 32 * i + int(lane), arguments.n - 1);
+      channels[i] = load_channel(arguments.b_scales, arguments.bias, index);
+    }
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      token_scales[i] = arguments.a_scales[min(tile.row + 16 * warp + 8 * i + lane / 4, arguments.m - 1u)];
+  }
+
+  // Every thread needs a quarter of the channels. They borrow the room of a box.
+  __device__ Channel* shared_channels() const { return reinterpret_cast<Channel*>(memory + boxes_at); }
+
+  __device__ void share_scales() {
+    await_stores<0>();
+#pragma unroll
+    for (int i = 0; i < TILE_N / 32; ++i) shared_channels()[32 * i + lane] = channels[i];
+    __syncwarp();
+  }
+
+  __device__ void take(const int (&sums)[SUMS], const Tiles& tile) {
+    row = tile.row + 16 * warp, column = tile.column;
+    float values[SUMS];
+#pragma unroll
+    for (int i = 0; i < SUMS; i += 4) {
+      struct alignas(16) Neighbours { Channel both[2]; };
+      const Neighbours two = reinterpret_cast<Neighbours*>(shared_channels())[i + lane % 4];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) values[i + j] = two.both[j % 2](sums[i + j], token_scales[j / 2]);
+    }
+#if ROTATION > 1
+    rotate_accumulators(values);
+#endif
+#pragma unroll
+    for (int i = 0; i < SUMS; ++i) {
+      const int y_row = row + i / 2 % 2 * 8 + lane / 4, y_column = column + i / 4 * 8 + lane % 4 * 2 + i % 2;
+      if (BOXED && i % 2) pairs[i / 2] = make_pair(values[i - 1], values[i]);
+      if (!BOXED && y_row < arguments.m && y_column < arguments.n)
+        store_output(arguments.y, u64(y_row) * arguments.n + y_column, values[i]);
+    }
+  }
+
+  __device__ void send(int box) {
+    if (!BOXED || row < 0) return;
+    const u32 buffer = shared_address(memory) + boxes_at + box % 2 * BOX_BYTES;
+    await_stores<1>();
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      store_tiles(buffer + lane % 16 * 128 + ((2 * i + lane / 16) ^ lane % 8) * 16, pairs + 16 * box + 4 * i);
+    store_box(arguments.y_boxes, 2 * (column + 64 * box), row, buffer);
+  }
+};
+
+__device__ inline void multiply(const Arguments& arguments, u32 warp) {
+  const int steps = (arguments.k - 1) / STEP + 1, group = warp / 4;
+  // On a short K, the first group could lap the second.
+  const bool staggers = LEAD && GROUPS == 2 && steps > STAGES + BOXES + LEAD;
+  Outbox outbox{arguments, warp};
+  Stage stage;
+  Barrier last_read;
+  int sums[SUMS];
+
+  const auto release = [&] { last_read.arrive_in(outbox.lane, outbox.lane < CLUSTER); };
+  const auto start = [&](int step) {
+    stage.full().wait(stage.parity);
+    open_batch();
+    const u64 a = matrix_at(stage.buffer() + group * 64 * STEP), b = matrix_at(stage.buffer() + A_BYTES);
+#pragma unroll
+    for (int i = 0; i < STEP / 32; ++i) wgmma<TILE_N>(sums, a + 2 * i, b + 2 * i, step || i);
+    close_batch();
+    if (step) {
+      await_batches<1>();
+      release();
+    }
+    last_read = stage.empty();
+    stage.advance();
+  };
+
+  await_previous_kernel();
+  for (Tiles tile(arguments); tile.next();) {
+#pragma unroll
+    for (int step = 0; step < BOXES; ++step) {
+      if (step == 0 || step < steps) start(step);
+      outbox.send(step);
+    }
+    outbox.load_scales(tile);
+#pragma unroll 1
+    for (int step = BOXES; step < steps; ++step) {
+      if (staggers && group == 1 && step == steps - LEAD) asm volatile("bar.sync 1, 256;");
+      start(step);
+    }
+    if (staggers && group == 0) asm volatile("bar.arrive 1, 256;");
+    outbox.share_scales();
+    await_batches<0>();
+    settle(sums);
+    release();
+    outbox.take(sums, tile);
+  }
+#pragma unroll
+  for (int box = 0; box < BOXES; ++box) outbox.send(box);
+  await_stores<0>();
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1) __cluster_dims__(CLUSTER, 1, 1)
+    int8_gemm(const __grid_constant__ Arguments arguments) {
+  const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // tells the compiler that it is uniform
+  if (threadIdx.x == 0) {
+    arguments.a.prefetch(), arguments.b.prefetch();
+    if (BOXED) arguments.y_boxes.prefetch();
+    for (Stage stage; !stage.parity; stage.advance())
+      stage.full().reset(1), stage.empty().reset(WARPS * CLUSTER);
+    publish_barriers();
+  }
+  __syncthreads();
+  if (CLUSTER > 1) sync_cluster();
+
+  if (warp < WARPS) {
+    if (GROUPS == 2) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    multiply(arguments, warp);
+  } else {
+    if (GROUPS == 2) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (threadIdx.x == 32 * WARPS) fetch(arguments);
+    __syncwarp();
+  }
+  if (CLUSTER > 1) sync_cluster();  // a block must outlive its partner's arrivals at its barriers
+}
