@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from narrowlab.formats.convolution import QuantConv2d, filter_matrix
 from narrowlab.formats.layer import QuantLinear, encode, is_finite
 from narrowlab.formats.libraries import Library
 from narrowlab.formats.linears import as_linear, shape_of, weight_of
@@ -23,14 +24,18 @@ def quantize(
     include: Patterns = None,
     exclude: Patterns = None,
     min_features: int = 0,
+    *,
+    convolutions: bool = False,
 ) -> Model:
     """Convert the linear layers of `model` in place, freeze them, and return it.
 
     `format` is a name, a format object, or a mapping from layer patterns to either. `include` and
     `exclude` are glob patterns over the components of layer names. Layers with fewer than
-    `min_features` inputs or outputs stay as they are. `plan` shows the outcome beforehand.
+    `min_features` inputs or outputs stay as they are. With `convolutions`, the weights of
+    `nn.Conv2d` are stored in the format too, and decoded on each call. `plan` shows the outcome
+    beforehand.
     """
-    steps = Planner(model, format, include, exclude, min_features).steps()
+    steps = Planner(model, format, include, exclude, min_features, convolutions).steps()
     chosen = [(step, step.format) for step in steps if step.format and not step.reason]
     if not chosen and not any(step.reason == KEPT for step in steps):
         raise ValueError(f"no layer can be converted: {_by_reason(steps) or 'there is none'}")
@@ -48,7 +53,10 @@ def quantize(
 
 
 def convert_layer(layer: nn.Module, format: AnyFormat) -> None:
-    if isinstance(format, Library):
+    if isinstance(layer, nn.Conv2d):
+        convert_layer(matrix := filter_matrix(layer), format)
+        QuantConv2d.adopt(layer, matrix)
+    elif isinstance(format, Library):
         format.convert(as_linear(layer))
     else:
         weight = weight_of(layer)

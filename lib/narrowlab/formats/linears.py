@@ -1,4 +1,4 @@
-"""The modules that are matrix products: `nn.Linear`, and the `Conv1D` of GPT-2 and its kin."""
+"""The modules whose weight is a matrix: `nn.Linear`, GPT-2's `Conv1D`, and `nn.Conv2d`."""
 
 from typing import cast
 
@@ -17,8 +17,10 @@ def is_linear(module: nn.Module) -> bool:
 
 
 def weight_of(layer: nn.Module) -> Tensor:
-    """The weight as (N, K). A Conv1D stores its transpose."""
+    """The weight as (N, K). A Conv1D stores its transpose, and a Conv2d has a filter a row."""
     weight = cast(Tensor, layer.weight).detach()
+    if isinstance(layer, nn.Conv2d):
+        return weight.flatten(1)
     return weight.T if is_conv1d(layer) else weight
 
 
@@ -28,12 +30,15 @@ def shape_of(layer: nn.Module) -> Shape:
 
 
 def why_not_plain(layer: nn.Module) -> str | None:
-    """What `layer` does beyond x·Wᵀ + bias, and would stop doing if it were converted."""
+    """What `layer` does beyond its product and bias, and would stop doing if it were converted."""
     forward = vars(layer).get("_old_forward") or layer.forward
+    plain = nn.Conv2d if isinstance(layer, nn.Conv2d) else nn.Linear
     if getattr(forward, "__func__", None) is not (
-        type(layer).forward if is_conv1d(layer) else nn.Linear.forward
+        type(layer).forward if is_conv1d(layer) else plain.forward
     ):
         return f"{type(layer).__name__} has a forward of its own"
+    if isinstance(layer, nn.Conv2d) and type(layer)._conv_forward is not nn.Conv2d._conv_forward:
+        return f"{type(layer).__name__} has a convolution of its own"
     if "weight" not in layer._parameters:
         return "its weight is computed, not stored"
     if isinstance(layer.weight, nn.parameter.UninitializedParameter):

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from narrowlab.formats.base import Shape
+from narrowlab.formats.convolution import has_matrix
 from narrowlab.formats.layer import QuantLinear, encode
 from narrowlab.formats.libraries import Library, is_library_weight, why_unavailable
-from narrowlab.formats.linears import is_linear, shape_of, weight_of, why_not_plain
+from narrowlab.formats.linears import shape_of, weight_of, why_not_plain
 from narrowlab.formats.patterns import Patterns, as_list, best_match
 from narrowlab.formats.registry import BF16, AnyFormat, resolve
 from narrowlab.formats.storage import leaves, resident_bytes, storage_id
@@ -49,6 +50,8 @@ def plan(
     include: Patterns = None,
     exclude: Patterns = None,
     min_features: int = 0,
+    *,
+    convolutions: bool = False,
 ) -> "pandas.DataFrame":
     """What `quantize` would do with the same arguments, one row a weight. Changes nothing."""
     import pandas
@@ -64,27 +67,37 @@ def plan(
             step.bytes_before,
             step.bytes_after,
         )
-        for step in Planner(model, format, include, exclude, min_features).steps()
+        for step in Planner(model, format, include, exclude, min_features, convolutions).steps()
     ]
     return pandas.DataFrame(rows, columns=columns)
 
 
+def expect_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"expected an nn.Module, got {type(model).__name__}; "
+            "for a pipeline, pass its transformer or unet"
+        )
+
+
 class Planner:
     def __init__(
-        self, model: nn.Module, format: Any, include: Patterns, exclude: Patterns, min_features: int
+        self,
+        model: nn.Module,
+        format: Any,
+        include: Patterns,
+        exclude: Patterns,
+        min_features: int,
+        convolutions: bool = False,
     ) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(
-                f"expected an nn.Module, got {type(model).__name__}; "
-                "for a pipeline, pass its transformer or unet"
-            )
+        expect_module(model)
         if not isinstance(min_features, int) or min_features < 0:
             raise ValueError(f"min_features must be a whole number, got {min_features!r}")
         recipe = format if isinstance(format, Mapping) else {"*": format}
         self.recipe = {pattern: resolve(recipe[pattern]) for pattern in as_list(recipe, "a recipe")}
         self.include = ["*"] if include is None else as_list(include, "include")
         self.exclude = as_list(exclude, "exclude")
-        self.min_features = min_features
+        self.min_features, self.convolutions = min_features, convolutions
         self.names: dict[nn.Module, list[str]] = defaultdict(list)
         for name, module in model.named_modules(remove_duplicate=False):
             self.names[module].append(name)
@@ -98,7 +111,8 @@ class Planner:
         self._warn_of_idle_patterns()
         steps: list[Step] = []
         for module in self.names:
-            steps += [self._step(module)] if is_linear(module) else self._other_weights(module)
+            is_candidate = has_matrix(module, self.convolutions)
+            steps += [self._step(module)] if is_candidate else self._other_weights(module)
         return steps
 
     def _step(self, layer: nn.Module) -> Step:
@@ -175,6 +189,8 @@ class Planner:
                 experts = weight.ndim == 3 and len(weight) > 1 and "Conv" not in kind
                 wanted = best_match(self.include, [name]) and not best_match(self.exclude, [name])
                 reason = f"a {weight.ndim}-D weight of {kind}, which is not a linear layer"
+                if isinstance(module, nn.Conv2d):
+                    reason += "; convolutions=True converts it"
                 expected = not (experts and wanted)
                 yield Step(name, module, tuple(weight.shape), size, size, None, reason, expected)
 

@@ -35,6 +35,8 @@ def write(contents: Contents) -> tuple[Tensors, dict[str, str]]:
 
 def _entries(layer: Layer) -> Tensors:
     format = layer.format
+    if layer.is_convolution:
+        raise ValueError("it has no quantized convolutions; quantize without convolutions=True")
     if isinstance(format, Bfloat16):
         return {"weight": layer.tensors["values"]}
     if isinstance(format, WeightOnly):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from narrowlab.formats.base import Format, Shape, Tensors
+from narrowlab.formats.convolution import QuantConv2d
 from narrowlab.formats.layer import QuantLinear
 from narrowlab.formats.libraries import is_library_weight
 from narrowlab.formats.storage import storage_id
@@ -17,6 +18,7 @@ class Layer:
     shape: Shape
     dtype: torch.dtype  # of the decoded weight
     tensors: Tensors
+    is_convolution: bool = False  # it holds the filters of the Conv2d that owns it
 
 
 @dataclass
@@ -53,13 +55,17 @@ def gather(model: nn.Module) -> Contents:
         storages.add(storage_id(tensor))
         return tensor.detach().to("cpu", copy=shared).contiguous()
 
-    for path, module in getattr(model, "_orig_mod", model).named_modules():
+    model = getattr(model, "_orig_mod", model)
+    filters = {module.matrix for module in model.modules() if isinstance(module, QuantConv2d)}
+    for path, module in model.named_modules():
         if type(module).get_extra_state is not nn.Module.get_extra_state:
             raise ValueError(f"cannot save {path or 'the model'}: it has state beyond its tensors")
         if isinstance(module, QuantLinear):
             tensors = {key: detach(path, tensor) for key, tensor in module.tensors.items()}
             shape = module.out_features, module.in_features
-            contents.layers[path] = Layer(module.format, shape, module.float_dtype, tensors)
+            contents.layers[path] = Layer(
+                module.format, shape, module.float_dtype, tensors, module in filters
+            )
         for key, tensor in plain_tensors(module).items():
             name = join(path, key)
             if is_library_weight(tensor):

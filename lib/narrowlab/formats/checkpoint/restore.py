@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from narrowlab.formats.base import Slot
 from narrowlab.formats.checkpoint.contents import Contents, Layer, join, plain_tensors
+from narrowlab.formats.convolution import MATRIX, QuantConv2d, filter_matrix
 from narrowlab.formats.layer import QuantLinear
 from narrowlab.formats.linears import is_linear, shape_of, weight_of, why_not_plain
 from narrowlab.formats.scaled import Scaled
@@ -23,13 +24,31 @@ def linear_at(skeleton: nn.Module, path: str) -> nn.Module:
     return module
 
 
+def _dense_convolution_over(skeleton: nn.Module, path: str) -> nn.Conv2d | None:
+    """The Conv2d that would own the layer at `path`, were it quantized."""
+    owner, _, name = path.rpartition(".")
+    try:
+        module = skeleton.get_submodule(owner)
+    except AttributeError:
+        return None
+    if name != MATRIX or not isinstance(module, nn.Conv2d) or isinstance(module, QuantConv2d):
+        return None
+    if reason := why_not_plain(module):
+        raise ValueError(f"layer {owner!r} cannot be quantized in this model: {reason}")
+    return module
+
+
 class Restoration:
     """Making one raises ValueError if the contents do not fit; only `commit` changes the model."""
 
     def __init__(self, skeleton: nn.Module, contents: Contents) -> None:
-        self.layers = {}
+        self.layers: dict[nn.Module, Layer] = {}
+        self.convolutions: dict[nn.Module, nn.Module] = {}  # each with its future matrix
         for path, layer in contents.layers.items():
-            module = linear_at(skeleton, path)
+            if convolution := _dense_convolution_over(skeleton, path):
+                module = self.convolutions.setdefault(convolution, filter_matrix(convolution))
+            else:
+                module = linear_at(skeleton, path)
             _check_layer(path, layer, module)
             device = _home(weight_of(module))
             layer.tensors = {key: tensor.to(device) for key, tensor in layer.tensors.items()}
@@ -41,6 +60,8 @@ class Restoration:
             setattr(module, key, tensor)
         for module, layer in self.layers.items():
             QuantLinear.adopt(module, layer.format, layer.tensors, layer.shape, layer.dtype)
+        for convolution, matrix in self.convolutions.items():
+            QuantConv2d.adopt(convolution, matrix)
 
     def _match(
         self, skeleton: nn.Module, contents: Contents
@@ -49,7 +70,7 @@ class Restoration:
             join(path, key): (module, key, tensor)
             for path, module in skeleton.named_modules()
             for key, tensor in plain_tensors(module).items()
-            if not (key == "weight" and module in self.layers)
+            if not (key == "weight" and (module in self.layers or module in self.convolutions))
         }
         if extra := sorted(set(contents.plain) - set(wanted)):
             raise ValueError(f"it is for another model: this one has no {few(extra)}")
