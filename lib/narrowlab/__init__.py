@@ -11,14 +11,16 @@ if TYPE_CHECKING:
     from narrowlab.formats.checkpoint import load, save
     from narrowlab.formats.convert import quantize
     from narrowlab.formats.ffn import QuantFFN
+    from narrowlab.formats.fusion import fuse
     from narrowlab.formats.lora import merge_lora
     from narrowlab.formats.planning import plan
 
-__all__ = ["QuantFFN", "load", "merge_lora", "ops", "plan", "quantize", "save"]
+__all__ = ["QuantFFN", "fuse", "load", "merge_lora", "ops", "plan", "quantize", "save"]
 __version__ = "0.1.0"
 
 _HOMES = {
     "QuantFFN": "formats.ffn",
+    "fuse": "formats.fusion",
     "load": "formats.checkpoint",
     "merge_lora": "formats.lora",
     "plan": "formats.planning",

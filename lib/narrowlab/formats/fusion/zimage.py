@@ -1,0 +1,96 @@
+"""Z-Image's block: an RMSNorm before and after each branch, a scale and a gate, and no shift."""
+
+from typing import Any
+
+import torch
+from diffusers.models.attention_dispatch import dispatch_attention_fn
+from diffusers.models.normalization import RMSNorm
+from diffusers.models.transformers import transformer_z_image as upstream
+from torch import Tensor, nn
+
+from narrowlab.formats.fusion.block import FusedBlock, format_for, is_watched
+from narrowlab.ops.producers.public import adaln, swiglu
+from narrowlab.ops.residual import gated_residual
+from narrowlab.ops.rope import norm_rope
+
+
+# It keeps the name, by which diffusers finds the blocks to compile, and to offload whole.
+class ZImageTransformerBlock(FusedBlock, upstream.ZImageTransformerBlock):  # type: ignore[misc]
+    attention: Any
+    feed_forward: Any
+    adaLN_modulation: Any
+
+    @staticmethod
+    def why_not(block: Any) -> str | None:
+        attention, ffn = block.attention, block.feed_forward
+        norms = [block.attention_norm1, block.attention_norm2, block.ffn_norm1, block.ffn_norm2]
+        norms += [attention.norm_q, attention.norm_k]
+        if type(attention.processor) is not upstream.ZSingleStreamAttnProcessor:
+            return "its attention has a processor of its own"
+        if type(ffn) is not upstream.FeedForward or any(type(one) is not RMSNorm for one in norms):
+            return "its norms or its feed-forward are not Z-Image's"
+        if is_watched(attention, ffn, *norms):
+            return "its attention, its feed-forward or one of its norms has a hook"
+        return None
+
+    def fused_forward(
+        self,
+        x: Tensor,
+        attn_mask: Tensor | None,
+        freqs_cis: Tensor,
+        adaln_input: Tensor | None = None,
+        noise_mask: Tensor | None = None,
+        adaln_noisy: Tensor | None = None,
+        adaln_clean: Tensor | None = None,
+    ) -> Tensor:
+        scales = gates = (None, None)
+        if self.modulation:
+            if noise_mask is None:
+                terms = self.adaLN_modulation(adaln_input)[:, None]
+            else:
+                noisy, clean = (
+                    self.adaLN_modulation(t)[:, None] for t in (adaln_noisy, adaln_clean)
+                )
+                terms = torch.where(noise_mask[..., None] == 1, noisy, clean)
+            terms = terms.unflatten(-1, (2, 2, -1))  # by branch, then its scale and its gate
+            scales, gates = terms[..., 0, :].unbind(2), terms[..., 1, :].tanh().unbind(2)
+        x = _add(
+            x, self._attend(x, scales[0], attn_mask, freqs_cis), self.attention_norm2, gates[0]
+        )
+        return _add(x, self._feed(x, scales[1]), self.ffn_norm2, gates[1])
+
+    def _attend(
+        self, x: Tensor, scale: Tensor | None, mask: Tensor | None, turns: Tensor
+    ) -> Tensor:
+        own = self.attention
+        projected = _project(x, self.attention_norm1, scale, own.to_q, own.to_k, own.to_v)
+        q, k, v = (part.unflatten(-1, (own.heads, -1)) for part in projected)
+        mixed = dispatch_attention_fn(
+            norm_rope(q, own.norm_q.weight, turns, own.norm_q.eps),
+            norm_rope(k, own.norm_k.weight, turns, own.norm_k.eps),
+            v,
+            attn_mask=mask[:, None, None] if mask is not None and mask.ndim == 2 else mask,
+            backend=own.processor._attention_backend,
+            parallel_config=own.processor._parallel_config,
+        )
+        del projected, q, k, v
+        projection, dropout = own.to_out
+        return dropout(projection(mixed.flatten(2)))
+
+    def _feed(self, x: Tensor, scale: Tensor | None) -> Tensor:
+        own = self.feed_forward
+        gate, up = _project(x, self.ffn_norm1, scale, own.w1, own.w3)
+        hidden = swiglu(gate, up, out_format=format_for(own.w2))
+        del gate, up  # the largest tensors of a step
+        return own.w2(hidden)
+
+
+def _project(x: Tensor, norm: Any, scale: Tensor | None, *layers: nn.Module) -> list[Tensor]:
+    """Normalize, modulate and quantize once for all of `layers`."""
+    format = format_for(*layers)
+    tokens = adaln(x, scale, norm="rms", weight=norm.weight, eps=norm.eps, out_format=format)
+    return [layer(tokens) for layer in layers]
+
+
+def _add(x: Tensor, branch: Tensor, norm: Any, gate: Tensor | None) -> Tensor:
+    return gated_residual(x, branch, norm.weight, gate, norm.eps)

@@ -1,0 +1,49 @@
+"""The end of a branch: normalize it, gate it, and add it to the stream."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowlab.ops.dispatch import Impl, Op
+from narrowlab.ops.opaque import register
+from narrowlab.ops.residual import reference
+from narrowlab.runtime.device import AMPERE, lacks
+
+__all__ = ["gated_residual"]
+
+MOST_WIDTH = 2**15  # a whole row has to fit one block's registers
+
+
+def _why_not_triton(x: Tensor, *_: Any) -> str | None:
+    if x.shape[-1] > MOST_WIDTH:
+        return f"needs a width of at most {MOST_WIDTH}"
+    return lacks(x.device, AMPERE)
+
+
+op = Op(
+    "gated_residual",
+    reference.gated_residual,
+    Impl("triton", f"{__name__}.triton_rows:gated_residual", _why_not_triton),
+)
+
+
+def gated_residual(
+    x: Tensor, branch: Tensor, weight: Tensor, gate: Tensor | None, eps: float
+) -> Tensor:
+    """See the reference. `gate` broadcasts against `x`. It has no gradient."""
+    call = torch.ops.narrowlab.gated_residual if torch.compiler.is_compiling() else _gated_residual
+    return call(x, branch, weight, gate, eps)
+
+
+def _gated_residual(
+    x: Tensor, branch: Tensor, weight: Tensor, gate: Tensor | None, eps: float
+) -> Tensor:
+    if x.ndim != 3 or branch.shape != x.shape:
+        shapes = f"{tuple(x.shape)} and {tuple(branch.shape)}"
+        raise ValueError(f"the stream and its branch must both be (B, S, D), not {shapes}")
+    gate = None if gate is None else gate.expand(x.shape)
+    return op(x, branch, weight.view(x.shape[2]), gate, eps)
+
+
+register("gated_residual", _gated_residual, lambda x, *_: x.new_empty(x.shape))

@@ -1,0 +1,36 @@
+"""What queries and keys go through before attention: an RMSNorm, and a rotary embedding."""
+
+import torch
+from torch import Tensor
+
+from narrowlab.ops.dispatch import Impl, Op
+from narrowlab.ops.opaque import register
+from narrowlab.ops.rope import reference
+from narrowlab.runtime.device import AMPERE, lacks
+
+__all__ = ["norm_rope"]
+
+op = Op(
+    "norm_rope",
+    reference.norm_rope,
+    Impl("triton", f"{__name__}.triton_heads:norm_rope", lambda x, *_: lacks(x.device, AMPERE)),
+)
+
+
+def norm_rope(x: Tensor, weight: Tensor, turns: Tensor, eps: float) -> Tensor:
+    """See the reference. It has no gradient."""
+    call = torch.ops.narrowlab.norm_rope if torch.compiler.is_compiling() else _norm_rope
+    return call(x, weight, turns, eps)
+
+
+def _norm_rope(x: Tensor, weight: Tensor, turns: Tensor, eps: float) -> Tensor:
+    batch, tokens, _, width = x.shape
+    if turns.dtype != torch.complex64 or turns.shape[1:] != (tokens, width / 2):
+        raise ValueError(
+            f"the rotary table must be complex64 of shape ({batch}, {tokens}, {width / 2:g}), "
+            f"not {turns.dtype} of shape {tuple(turns.shape)}"
+        )
+    return op(x, weight.view(width), turns.expand(batch, -1, -1), eps)
+
+
+register("norm_rope", _norm_rope, lambda x, *_: x.new_empty(x.shape))

@@ -1,0 +1,55 @@
+import pytest
+import torch
+
+from narrowlab.ops.residual import gated_residual, op
+from support import error, tokens
+
+
+@pytest.mark.parametrize(
+    ("shape", "gate_shape", "dtype"),
+    [
+        ((2, 33, 3840), (2, 1), torch.bfloat16),
+        ((2, 33, 3840), None, torch.bfloat16),
+        ((3, 5, 17), (3, 5), torch.float16),
+        ((2, 1, 1536), (1, 1), torch.float32),
+        ((1, 0, 3840), None, torch.bfloat16),
+    ],
+)
+def test_it_matches_float64(shape, gate_shape, dtype, device):
+    x, branch = tokens(*shape, 2, device=device, dtype=dtype).unbind(-1)  # neither is contiguous
+    branch *= 300  # whose squares overflow fp16
+    branch[:, :1] *= shape[1] == 1
+    weight = 1 + tokens(shape[2], device=device, dtype=dtype) / 4
+    gate = gate_shape and tokens(*gate_shape, 2, shape[2], device=device, dtype=dtype)[:, :, 1]
+    wide = branch.double()
+    normed = wide * (wide.square().mean(-1, keepdim=True) + 1e-5).rsqrt() * weight
+    y = gated_residual(x, branch, weight, gate, 1e-5)
+    assert y.shape == shape and y.dtype == dtype and y.is_contiguous()
+    expected = x + (normed if gate is None else gate * normed)
+    assert not y.numel() or error(y, expected) < torch.finfo(dtype).eps * 2
+    assert op.choose(x, branch, weight, gate, 1e-5).name == ("triton" if x.is_cuda else "reference")
+
+
+def test_a_branch_of_another_shape_is_refused():
+    with pytest.raises(ValueError, match=r"\(1, 4, 8\) and \(1, 3, 8\)"):
+        gated_residual(tokens(1, 4, 8), tokens(1, 3, 8), tokens(8), None, 1e-5)
+
+
+@pytest.mark.gpu
+def test_the_last_tokens_of_a_huge_input_are_right():
+    x, weight = tokens(1, 1, 3840, device="cuda"), tokens(3840, device="cuda")
+    many = x.repeat(1, 2**31 // 3840 + 2, 1)
+    y = gated_residual(many, many, weight, x, 1e-5)
+    assert torch.equal(y[:, -1:], gated_residual(x, x, weight, x, 1e-5))
+
+
+@pytest.mark.parametrize("architecture", [80, 90, 120])
+def test_the_kernel_compiles(architecture):
+    pytest.importorskip("triton")
+    from cross_compile import compiled_for
+    from narrowlab.ops.residual import triton_rows
+
+    x = tokens(1, 2, 3840)
+    with compiled_for(architecture) as kernels:
+        triton_rows.gated_residual(x, x, x[0, 0], x, 1e-5)
+    assert "st.global.v4" in kernels[0].asm["ptx"]

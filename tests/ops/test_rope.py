@@ -1,0 +1,60 @@
+import pytest
+import torch
+
+from narrowlab.ops.rope import norm_rope, op
+from support import error, tokens
+
+
+def problem(shape, dtype, device):
+    batch, count, _, width = shape
+    angles = torch.randn(batch, count, width // 2, device=device) * 3
+    x = tokens(*shape, device=device, dtype=dtype) * 300  # whose squares overflow fp16
+    return x, 1 + tokens(width, device=device, dtype=dtype) / 4, torch.polar(angles**0, angles)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((2, 33, 30, 128), torch.bfloat16),
+        ((1, 5, 37, 96), torch.float16),
+        ((3, 1, 2, 2), torch.float32),
+        ((1, 0, 30, 128), torch.bfloat16),
+    ],
+)
+def test_it_matches_float64(shape, dtype, device):
+    x, weight, turns = problem(shape, dtype, device)
+    x[:, :1, 0] = 0
+    normed = x.double() * (x.double().square().mean(-1, keepdim=True) + 1e-5).rsqrt() * weight
+    turned = torch.complex(normed[..., ::2], normed[..., 1::2]) * turns[:, :, None]
+    y = norm_rope(x.transpose(1, 2).contiguous().transpose(1, 2), weight, turns, 1e-5)
+    assert y.shape == shape and y.dtype == dtype and y.is_contiguous() and not y[:, :1, 0].any()
+    assert (
+        not y.numel()
+        or error(y, torch.view_as_real(turned).flatten(3)) < torch.finfo(dtype).eps * 2
+    )
+    assert op.choose(x, weight, turns, 1e-5).name == ("triton" if x.is_cuda else "reference")
+
+
+def test_a_table_for_other_tokens_is_refused():
+    x, weight, turns = problem((1, 4, 2, 8), torch.float32, "cpu")
+    with pytest.raises(ValueError, match=r"shape \(1, 4, 4\)"):
+        norm_rope(x, weight, turns[:, :3], 1e-5)
+
+
+@pytest.mark.gpu
+def test_the_last_tokens_of_a_huge_input_are_right():
+    x, weight, turns = problem((1, 1, 30, 128), torch.bfloat16, "cuda")
+    count = 2**31 // x.numel() + 2
+    y = norm_rope(x.repeat(1, count, 1, 1), weight, turns.repeat(1, count, 1), 1e-5)
+    assert torch.equal(y[:, -1:], norm_rope(x, weight, turns, 1e-5))
+
+
+@pytest.mark.parametrize("architecture", [80, 90, 120])
+def test_the_kernel_compiles(architecture):
+    pytest.importorskip("triton")
+    from cross_compile import compiled_for
+    from narrowlab.ops.rope import triton_heads
+
+    with compiled_for(architecture) as kernels:
+        triton_heads.norm_rope(*problem((1, 2, 30, 128), torch.bfloat16, "cpu"), 1e-5)
+    assert "st.global.v4" in kernels[0].asm["ptx"]
