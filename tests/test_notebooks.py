@@ -1,5 +1,6 @@
 """The notebooks as users run them: papermill, the command line, and a browser with no network."""
 
+import os
 import re
 import subprocess
 import sys
@@ -42,10 +43,10 @@ formats = [Mine()]
 """
 
 
-def papermill(notebook, folder, *arguments):
+def papermill(notebook, folder, *arguments, env=None):
     command = [sys.executable, "-m", "papermill", notebook, folder / "out.ipynb"]
     command += ["-p", "out", folder / "run", "-p", "preset", "smoke", *arguments]
-    return subprocess.run(command, cwd=ROOT / "notebooks", capture_output=True, text=True)
+    return subprocess.run(command, cwd=ROOT / "notebooks", capture_output=True, text=True, env=env)
 
 
 def narrowlab(*arguments):
@@ -170,3 +171,33 @@ def test_ffn_runs_and_says_why_the_kernels_do_not(tmp_path, open_offline):
     page = open_offline(tmp_path / "run" / "report.html")
     assert page.locator("#speedup .chart:has(.trace)").count() == 1
     assert page.locator("#skipped").get_by_text("needs an NVIDIA GPU").count() == 3
+
+
+@pytest.mark.xdist_group("ddpm")  # beside the other notebooks, not after them
+def test_images_draws_with_real_weights_and_names_its_perceptual_distance(tmp_path, open_offline):
+    from huggingface_hub import snapshot_download
+
+    from narrowlab.measure.images import DINOV2
+    from narrowlab.studies.images.parameters import DDPM
+    from narrowlab.studies.images.source import Source
+
+    Source(DDPM, None).fetch()
+    snapshot_download(DINOV2, allow_patterns=["config.json", "*.safetensors"])
+    no_alexnet = os.environ | {"HF_HUB_OFFLINE": "1", "TORCH_HOME": str(tmp_path)}
+    arguments = "-p", "device", "cpu", "-p", "formats", "convrot8", "-p", "steps", "2"
+    done = papermill("images.ipynb", tmp_path, *arguments, "-p", "iterations", "1", env=no_alexnet)
+    assert done.returncode == 0, done.stderr
+    result = store.read(tmp_path / "run")
+    assert {row.status for row in result.rows} == {"ok"}
+    (ours,), (other,) = (
+        result.select(name, mode={"pass": "quality"}) for name in ("convrot8", "other seed")
+    )
+    assert result.metric("converted_share", "convrot8") > 0.99
+    assert "decoded on each call" in ours.impl
+    assert ours.metrics["psnr_db"] > 30 > other.metrics["psnr_db"]
+    assert 0 < 2 * ours.metrics["dinov2"] < other.metrics["dinov2"]
+    assert ours.metrics["lpips"] is None
+    assert narrowlab("report", tmp_path / "out.ipynb").exit_code == 0
+    page = open_offline(tmp_path / "out.html")
+    assert page.get_by_role("cell", name="AlexNet is not cached").count() == 2
+    page.wait_for_function("document.querySelector('canvas.difference').width === 64")

@@ -1,17 +1,31 @@
 """The result of a run, as plain data. docs/results.md describes the file."""
 
 import json
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeFloat, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    NonNegativeFloat,
+    model_serializer,
+    model_validator,
+)
 
 SCHEMA = 1
 
 Labels = dict[str, bool | int | str]
 Status = Literal["ok", "skipped", "failed", "wrong"]
+PngName = Annotated[
+    str, Field(pattern=r"^\w[\w.-]*\.png$")
+]  # beside the result file, never elsewhere
 
 BASELINES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}  # by the run's dtype
 CONTROL = "control"  # the baseline entered a second time, to show the noise
+UNRELATED = "other seed"  # the baseline's images from other noise, to show what unrelated scores
+FUSED = " fused"  # ends the name of a contender whose blocks are fused
 
 
 class Row(BaseModel):
@@ -30,10 +44,18 @@ class Row(BaseModel):
     samples_us: list[NonNegativeFloat] = []
     series: dict[str, list[float]] = {}
     flags: list[str] = []
+    artifacts: list[PngName] = []
+    identical: bool = False  # to the reference, so that its PSNR is infinite
+    unmeasured: dict[str, str] = {}  # why a metric is null
 
     @property
     def key(self) -> str:
         return json.dumps([self.case, self.contender, self.mode], sort_keys=True)
+
+    @model_serializer(mode="wrap")
+    def _without_empty_image_keys(self, dump: Callable[["Row"], dict[str, Any]]) -> dict[str, Any]:
+        optional = ("artifacts", "identical", "unmeasured")
+        return {key: value for key, value in dump(self).items() if value or key not in optional}
 
 
 class Result(BaseModel):
@@ -47,6 +69,7 @@ class Result(BaseModel):
     parameters: dict[str, Any]
     environment: dict[str, Any]
     rows: list[Row]
+    files: dict[str, bytes] = Field(default={}, exclude=True, repr=False)  # the rows' artifacts
 
     @model_validator(mode="after")
     def _rows_are_distinct(self) -> "Result":

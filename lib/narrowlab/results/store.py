@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from narrowlab.results.atomic import write_text
+from narrowlab.results.atomic import replacing, write_text
 from narrowlab.results.schema import SCHEMA, Result
 from narrowlab.results.wording import first_problem
 
@@ -38,9 +38,12 @@ def read(run: Path) -> Result:
             f"{SCHEMA}; upgrade narrowlab"
         )
     try:
-        return Result.model_validate(fields)
+        result = Result.model_validate(fields)
     except ValidationError as error:
         raise ValueError(f"cannot read {path}: it is damaged ({first_problem(error)})") from None
+    named = (path.with_name(name) for row in result.rows for name in row.artifacts)
+    result.files = {file.name: file.read_bytes() for file in named if file.is_file()}
+    return result
 
 
 def write(result: Result, folder: Path) -> None:
@@ -49,6 +52,10 @@ def write(result: Result, folder: Path) -> None:
     def dump(value: Any, indent: int | None = None) -> str:
         return json.dumps(value, indent=indent, ensure_ascii=False, allow_nan=False)
 
+    for name, content in result.files.items():
+        if not (folder / name).exists() or (folder / name).read_bytes() != content:
+            with replacing(folder / name) as scratch:
+                scratch.write_bytes(content)
     fields = result.model_dump(mode="json", by_alias=True)
     rows = ",\n".join(f"    {dump(row)}" for row in fields.pop("rows"))
     head = dump(fields, indent=2).removesuffix("\n}")

@@ -10,6 +10,7 @@ import plotly.graph_objects as go
 from plotly.io import to_json
 
 from narrowlab.views.charts import CONFIG
+from narrowlab.views.pictures import Pictures
 from narrowlab.views.tables import Table
 
 PLOTLY_MIME = "application/vnd.plotly.v1+json"
@@ -19,7 +20,7 @@ PLOTLY_MIME = "application/vnd.plotly.v1+json"
 class Section:
     title: str
     text: str  # how to read it
-    parts: list[go.Figure | Table | None] = field(default_factory=list)
+    parts: list[go.Figure | Table | Pictures | None] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.parts = [
@@ -33,6 +34,8 @@ class Section:
         for part in self.parts:
             if isinstance(part, Table):
                 show_html("table", part)
+            elif isinstance(part, Pictures):
+                show_html("pictures", part)
             else:
                 display({PLOTLY_MIME: figure_data(part)}, raw=True)
 
@@ -61,4 +64,5 @@ def templates() -> jinja2.Environment:
     )
     environment.filters["figure_data"] = figure_data
     environment.tests["table"] = lambda part: isinstance(part, Table)
+    environment.tests["pictures"] = lambda part: isinstance(part, Pictures)
     return environment

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, PlainSerializer
 
 from narrowlab.formats.registry import BF16, AnyFormat, resolve
-from narrowlab.results.schema import BASELINES, CONTROL
+from narrowlab.results.schema import BASELINES, CONTROL, UNRELATED
 from narrowlab.studies.parameters import parsing
 from narrowlab.studies.parameters.common import Parameters
 
@@ -18,7 +18,8 @@ def _formats(value: Any) -> list[AnyFormat]:
         if isinstance(item, str) and item.lower() in BASELINES.values():
             continue
         format = resolve(item)
-        taken = format.name in (CONTROL, *BASELINES.values()) and format is not BF16
+        reserved = format.name in (CONTROL, UNRELATED, *BASELINES.values())
+        taken = reserved and format is not BF16
         source = getattr(format, "definition", format)
         if taken or sources.setdefault(format.name, source) != source:
             raise ValueError(f"the name {format.name!r} is taken; give each format its own")

@@ -5,12 +5,12 @@ from pathlib import Path
 from narrowlab.results import store
 from narrowlab.results.schema import Result
 from narrowlab.studies.parameters import ParameterError, Parameters, WithFormats
-from narrowlab.studies.runner.cases import Case, Checked, Entry, Skipped, Workload, Wrong
+from narrowlab.studies.runner.cases import Case, Checked, Entry, Skipped, Stopwatch, Workload, Wrong
 from narrowlab.studies.runner.hosts import check_travels
 from narrowlab.studies.runner.sweep import Sweep
 from narrowlab.views.report import Report, draw
 
-__all__ = ["Case", "Checked", "Entry", "Skipped", "Workload", "Wrong", "run_study"]
+__all__ = ["Case", "Checked", "Entry", "Skipped", "Stopwatch", "Workload", "Wrong", "run_study"]
 
 
 def run_study(study: str, parameters: Parameters, cases: list[Case]) -> Report:

@@ -25,6 +25,7 @@ class Entry:
     mode: Labels
     timed: bool = True
     every_clock: bool = True  # or only the best that the device has
+    passes: tuple[str, ...] = ()  # timed by a `Stopwatch` instead, with a row for each
 
 
 @dataclass
@@ -38,6 +39,14 @@ class Workload:
 
 
 @dataclass
+class Stopwatch:
+    """Work so long that one call is a sample, and that times its own passes."""
+
+    sample_us: Callable[[], dict[str, float]]  # by pass
+    flops: dict[str, dict[int, float]]  # by pass and operand width
+
+
+@dataclass
 class Checked:
     """An entry that has passed its checks."""
 
@@ -46,7 +55,10 @@ class Checked:
     metrics: dict[str, float] = field(default_factory=dict)
     series: dict[str, list[float]] = field(default_factory=dict)
     flags: list[str] = field(default_factory=list)
-    workload: Workload | None = None
+    workload: Workload | Stopwatch | None = None
+    files: dict[str, bytes] = field(default_factory=dict)  # PNGs, kept beside the result
+    identical: bool = False
+    unmeasured: dict[str, str] = field(default_factory=dict)  # metrics, each with the reason
 
 
 class Bench(Protocol):
@@ -68,7 +80,9 @@ class Case:
     def rows(self, entry: Entry) -> list[Row]:
         """The entry's rows, still empty."""
         extras: list[Labels] = [{}]
-        if entry.timed:
+        if entry.passes:
+            extras = [{"pass": name, "clock": "wall"} for name in entry.passes]
+        elif entry.timed:
             cache = self.parameters.cache
             caches = ["cold", "warm"] if cache == "both" else [cache]
             clocks = Clocks.kinds(self.parameters.torch_device)[: None if entry.every_clock else 1]

@@ -12,7 +12,7 @@ from narrowlab.studies.parameters import Parameters
 from narrowlab.studies.runner.cases import Case
 from narrowlab.studies.runner.hosts import START_TIMEOUT_S, InProcess, Lost, Worker
 from narrowlab.studies.runner.jobs import Measure, Survey
-from narrowlab.studies.runner.turns import Running
+from narrowlab.studies.runner.turns import Files, Running
 
 LOG_FILE = "worker.log"
 REDRAW_S = 0.5
@@ -71,7 +71,10 @@ class Sweep:
                     raise RuntimeError(self._nobodys_fault(error)) from None
             self._save()
 
-    def _receive(self, message: Running | Row) -> None:
+    def _receive(self, message: Running | Files | Row) -> None:
+        if isinstance(message, Files):
+            self.result.files |= message.contents
+            return
         if isinstance(message, Row):
             del self.pending[message.key]
             self.result.rows.append(message)

@@ -18,7 +18,16 @@ from narrowlab.measure.ceilings import Ceilings, floor_us
 from narrowlab.results.schema import Row, Status
 from narrowlab.results.wording import describe
 from narrowlab.runtime.device import cache_bytes, synchronize
-from narrowlab.studies.runner.cases import Bench, Case, Checked, Entry, Skipped, Workload, Wrong
+from narrowlab.studies.runner.cases import (
+    Bench,
+    Case,
+    Checked,
+    Entry,
+    Skipped,
+    Stopwatch,
+    Workload,
+    Wrong,
+)
 
 BEATS_FLOOR = "faster than the floor from this device's measured ceilings"
 PARTLY_WARM = "too small to be rotated out of the cache, so partly warm"
@@ -32,11 +41,27 @@ class Running:
     activity: str
 
 
+@dataclass
+class Files:
+    """Sent before the rows that name them."""
+
+    contents: dict[str, bytes]
+
+
+@dataclass
+class Turn:
+    """One call of `sample_us` gives a sample for each of `rows`."""
+
+    rows: list[Row]
+    sample_us: Callable[[], list[float]]
+    work: list[tuple[dict[int, float], int]]  # each row's flops, and the bytes that it must move
+
+
 class Poisoned(Exception):
     """The device can no longer be trusted in this process."""
 
 
-Send = Callable[[Running | Row], None]
+Send = Callable[[Running | Files | Row], None]
 
 
 class Turns:
@@ -44,7 +69,7 @@ class Turns:
         self.case, self.ceilings, self.send = case, ceilings, send
         self.device = case.parameters.torch_device
         self.clocks = timing.Clocks(self.device)
-        self.timed: dict[str, tuple[Row, timing.Clock, Workload]] = {}
+        self.timed: dict[str, Turn] = {}  # by the key of its first row
 
     @cached_property
     def bench(self) -> Bench:
@@ -58,9 +83,10 @@ class Turns:
                 self._prepare(entry, rows)
         with state.preserved(self.device), _collector_paused():
             self._take_turns()
-        for row, _, workload in self.timed.values():
-            self._summarize(row, workload)
-            self.send(row)
+        for turn in self.timed.values():
+            for row, work in zip(turn.rows, turn.work, strict=True):
+                self._summarize(row, *work)
+                self.send(row)
 
     def _prepare(self, entry: Entry, rows: list[Row]) -> None:
         workload = None
@@ -68,6 +94,12 @@ class Turns:
             checked = self.bench.check(entry)
             _describe(rows, checked)
             workload = checked.workload
+            if checked.files:
+                self.send(Files(checked.files))
+        if isinstance(workload, Stopwatch):
+            if rows[0].status == "ok":
+                self.timed[rows[0].key] = _stopwatch_turn(rows, workload)
+            return
         for row in rows:
             if row.status != "ok":
                 continue
@@ -75,9 +107,9 @@ class Turns:
                 self.send(row)
                 continue
             with self._step([row], "preparing", state.preserved(self.device)):
-                self.timed[row.key] = row, self._clock(row, workload), workload
+                self.timed[row.key] = self._clock_turn(row, workload)
 
-    def _clock(self, row: Row, workload: Workload) -> timing.Clock:
+    def _clock_turn(self, row: Row, workload: Workload) -> Turn:
         copies = 1
         if row.mode["cache"] == "cold":
             copies = timing.cold_copies(workload.bytes_read, self.device)
@@ -86,18 +118,25 @@ class Turns:
                 row.flags.append(PARTLY_WARM)
         row.metrics["copies"] = copies
         calls = [workload.call(index) for index in range(copies)]
-        return self.clocks.make(str(row.mode["clock"]), calls)
+        clock = self.clocks.make(str(row.mode["clock"]), calls)
+        moved = workload.bytes_read + workload.bytes_written
+        if row.mode["cache"] == "warm" or PARTLY_WARM in row.flags:
+            moved = max(0, moved - cache_bytes(self.device))
+        else:  # an output is reused from call to call, and may never leave the cache
+            moved -= min(workload.bytes_written, cache_bytes(self.device))
+        return Turn([row], lambda: [clock.sample_us()], [(workload.flops, moved)])
 
     def _take_turns(self) -> None:
         parameters = self.case.parameters
         order = random.Random(parameters.seed)
         for lap in range(-parameters.warmup, parameters.iterations):
             for key in order.sample(list(self.timed), len(self.timed)):
-                row, clock, _ = self.timed[key]
-                with self._step([row], "timing", state.preserved_flags()):
-                    sample = clock.sample_us()
+                turn = self.timed[key]
+                with self._step(turn.rows, "timing", state.preserved_flags()):
+                    samples = turn.sample_us()
                     if lap >= 0:
-                        row.samples_us.append(float(f"{sample:.5g}"))
+                        for row, sample in zip(turn.rows, samples, strict=True):
+                            row.samples_us.append(float(f"{sample:.5g}"))
 
     @contextmanager
     def _step(
@@ -132,24 +171,26 @@ class Turns:
             row.status = status
             self.send(Row.model_validate(blank | {"status": status, "reason": reason}))
 
-    def _summarize(self, row: Row, workload: Workload) -> None:
-        moved = workload.bytes_read + workload.bytes_written
-        if row.mode["cache"] == "warm" or PARTLY_WARM in row.flags:
-            moved = max(0, moved - cache_bytes(self.device))
-        else:  # an output is reused from call to call, and may never leave the cache
-            moved -= min(workload.bytes_written, cache_bytes(self.device))
-        median, floor = (
-            statistics.median(row.samples_us),
-            floor_us(self.ceilings, workload.flops, moved),
-        )
+    def _summarize(self, row: Row, flops: dict[int, float], moved: int) -> None:
+        median, floor = statistics.median(row.samples_us), floor_us(self.ceilings, flops, moved)
         row.metrics |= {
             "median_us": round(median, 3),
             "p95_us": round(float(np.percentile(row.samples_us, 95)), 3),
             "floor_us": float(f"{floor:.4g}"),
-            "tflops": float(f"{sum(workload.flops.values()) / median / 1e6:.4g}"),
+            "tflops": float(f"{sum(flops.values()) / median / 1e6:.4g}"),
         }
         if median < floor:
             row.flags.append(BEATS_FLOOR)
+
+
+def _stopwatch_turn(rows: list[Row], stopwatch: Stopwatch) -> Turn:
+    passes = [str(row.mode["pass"]) for row in rows]
+
+    def sample_us() -> list[float]:
+        times = stopwatch.sample_us()
+        return [times[name] for name in passes]
+
+    return Turn(rows, sample_us, [(stopwatch.flops[name], 0) for name in passes])
 
 
 def _describe(rows: list[Row], checked: Checked) -> None:
@@ -161,7 +202,9 @@ def _describe(rows: list[Row], checked: Checked) -> None:
         raise Wrong("its results hold NaN or infinity")
     for row in rows:
         row.impl, row.emulated, row.series = checked.impl, checked.emulated, checked.series
-        row.metrics, row.flags = dict(checked.metrics), list(checked.flags)
+        row.metrics = {**checked.metrics, **dict.fromkeys(checked.unmeasured)}
+        row.flags, row.artifacts = list(checked.flags), list(checked.files)
+        row.identical, row.unmeasured = checked.identical, checked.unmeasured
 
 
 def _first_cause(error: BaseException) -> BaseException:

@@ -1,0 +1,52 @@
+"""Does the picture survive?"""
+
+from functools import partial
+from importlib.util import find_spec
+
+from narrowlab.formats.libraries import Library
+from narrowlab.results.schema import CONTROL, FUSED, UNRELATED, Labels
+from narrowlab.studies.images.parameters import Parameters
+from narrowlab.studies.parameters import ParameterError
+from narrowlab.studies.runner import Case, Entry, run_study
+from narrowlab.views.report import Report
+
+__all__ = ["Parameters", "run"]
+
+EXTRA = ("accelerate", "diffusers", "lpips", "skimage", "transformers")
+PASSES = ("step", "image")
+
+
+def run(parameters: Parameters) -> Report:
+    if parameters.replay:
+        return run_study("images", parameters, [])
+    if missing := [name for name in EXTRA if not find_spec(name)]:
+        raise ParameterError(
+            f"this study needs {', '.join(missing)}; run pip install 'narrowlab[images]', "
+            "or pip install -e '.[images]' in a checkout"
+        )
+    from narrowlab.studies.images.bench import Bench
+    from narrowlab.studies.images.preflight import prepare
+
+    setup = prepare(parameters)
+    parameters = setup.parameters
+    labels: Labels = {"model": parameters.stored()["model"], "weights": parameters.weights}
+    entries = _entries(parameters, parameters.fuse and setup.fusable)
+    return run_study(
+        "images", parameters, [Case(labels, parameters, entries, partial(Bench, setup))]
+    )
+
+
+def _entries(parameters: Parameters, fuse: bool) -> list[Entry]:
+    """Each is compiled as it would ship: ours fused, the baseline and the peers as they are."""
+    eager, to_compile = [], []
+    for name, format in parameters.contenders.items():
+        is_fused = fuse and not isinstance(format, Library)
+        eager += [name, name + FUSED] if is_fused else [name]
+        to_compile.append(name + FUSED if is_fused and format else name)
+    entries = [Entry(name, {"compiled": False}, passes=PASSES) for name in (*eager, CONTROL)]
+    if parameters.compile:
+        entries += [Entry(name, {"compiled": True}, passes=PASSES) for name in to_compile]
+    if not parameters.is_random:
+        quality: Labels = {"pass": "quality", "compiled": False}
+        entries += [Entry(name, quality, timed=False) for name in (*eager, UNRELATED)]
+    return entries

@@ -1,0 +1,165 @@
+"""Each contender's denoiser: checked on one step, then timed and judged on whole images."""
+
+import re
+import zlib
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor, nn
+
+from narrowlab.formats.linears import shape_of
+from narrowlab.formats.registry import AnyFormat
+from narrowlab.formats.storage import resident_bytes
+from narrowlab.measure import memory
+from narrowlab.measure.images import Judge, contact_sheet
+from narrowlab.ops.dispatch import trace
+from narrowlab.results.schema import FUSED, UNRELATED
+from narrowlab.studies import layers
+from narrowlab.studies.images import variants
+from narrowlab.studies.images.preflight import Setup
+from narrowlab.studies.images.sampler import Sampler
+from narrowlab.studies.images.step import Step
+from narrowlab.studies.runner import Checked, Entry, Stopwatch, Wrong
+
+
+@dataclass
+class Contender:
+    format: AnyFormat | None
+    model: nn.Module
+    shared: Checked  # what all its rows have in common
+
+
+class Bench:
+    def __init__(self, setup: Setup) -> None:
+        self.parameters, self.layers = setup.parameters, setup.layers
+        self.sampler = Sampler(setup)
+        self.dense, self.device, self.step = (
+            self.sampler.dense,
+            self.sampler.device,
+            Step(self.sampler),
+        )
+        self.contenders: dict[str, Contender] = {}
+
+    def check(self, entry: Entry) -> Checked:
+        contender = self._contender(entry.contender)
+        if entry.passes:
+            return self._timed(contender, bool(entry.mode["compiled"]))
+        return self._judged(entry.contender, contender)
+
+    def _contender(self, name: str) -> Contender:
+        if name not in self.contenders:
+            if name.endswith(FUSED) and name not in self.parameters.contenders:
+                self.contenders[name] = self._fuse(self._contender(name.removesuffix(FUSED)))
+            else:
+                self.contenders[name] = self._convert(self.parameters.contenders.get(name))
+        return self.contenders[name]
+
+    def _convert(self, format: AnyFormat | None) -> Contender:
+        model = variants.converted(self.dense, format, self.layers) if format else self.dense
+        shared, error = self._check_a_layer(model, format), self.step.error(model)
+        if format and error == 0:
+            raise RuntimeError("the conversion changed nothing")
+        weights = sum(self._weights(name) for name in self.layers) if format else 0
+        shared.metrics = {
+            "rel_error": error,
+            "resident_bytes": resident_bytes(model),
+            "converted_share": weights / sum(one.numel() for one in self.dense.parameters()),
+        }
+        return Contender(format, model, shared)
+
+    def _check_a_layer(self, model: nn.Module, format: AnyFormat | None) -> Checked:
+        """Errors compound through a model, so kernels are judged on its busiest linear layer."""
+        checked = Checked("")
+        if self._linears:
+            name = max(self._linears, key=self._linears.__getitem__)
+            dense = self.dense.get_submodule(name)
+            assert isinstance(dense, nn.Linear)
+            tokens = max(1, self._linears[name] // (2 * self._weights(name)))
+            generator = torch.Generator().manual_seed(self.parameters.seed)
+            x = layers.gaussian_tokens(tokens, dense.in_features, generator, 0).to(dense.weight)
+            checked = layers.LayerCheck(dense, model.get_submodule(name), format).inference(x)
+        if format and len(self._linears) < len(self.layers):
+            checked.impl = f"{checked.impl}; convolutions decoded on each call".lstrip("; ")
+        return checked
+
+    def _fuse(self, plain: Contender) -> Contender:
+        model = variants.fused(plain.model)
+        with trace() as ran:
+            error = self._as_good(plain, model, "fused")
+        series = self.step.block_errors(plain.model, model)
+        for moved, allowed in zip(*series.values(), strict=True):
+            if not moved <= allowed + layers.KERNEL_TOLERANCE:
+                raise Wrong(f"fusing moves a block by {moved:.3g}, and its format by {allowed:.3g}")
+        metrics = plain.shared.metrics | {"rel_error": error}
+        shared = Checked(str(ran), ran.emulated or plain.shared.emulated, metrics, series)
+        return Contender(plain.format, model, shared)
+
+    def _as_good(self, plain: Contender, model: nn.Module, how: str) -> float:
+        """The error of `model`. Fusion moves roundings, so it need only be as good as `plain`."""
+        error, before = self.step.error(model), plain.shared.metrics["rel_error"]
+        rounding = layers.KERNEL_TOLERANCE / 4 * len(self.layers) ** 0.5
+        if not error <= 1.25 * before + max(rounding, layers.KERNEL_TOLERANCE):
+            raise Wrong(f"{how}, a step's error is {error:.3g}, against {before:.3g} otherwise")
+        return error
+
+    def _timed(self, contender: Contender, is_compiled: bool) -> Checked:
+        model, metrics = contender.model, dict(contender.shared.metrics)
+        if is_compiled:
+            model = variants.compiled(model)
+            with layers.library_limits(contender.format, "whole-graph compilation"):
+                metrics["rel_error"] = self._as_good(contender, model, "compiled")
+        for name, call, held in (
+            ("peak_bytes", self.step, 0),
+            ("image_peak_bytes", self.sampler.one_image, self.sampler.other_bytes),
+        ):
+            extra = memory.extra_peak_bytes(partial(call, model), self.device)
+            metrics[name] = metrics["resident_bytes"] + held + extra
+        step = layers.product_flops(contender.format, sum(self._linears.values()), False)
+        step[16] += self.step.flops - sum(self._linears.values())
+        image = {bits: flops * self.step.per_image for bits, flops in step.items()}
+        return replace(
+            contender.shared,
+            metrics=metrics,
+            series={} if is_compiled else contender.shared.series,
+            flags=[] if memory.is_exact(self.device) else [memory.SAMPLED],
+            workload=Stopwatch(
+                partial(self.sampler.time_us, model), {"step": step, "image": image}
+            ),
+        )
+
+    def _judged(self, name: str, contender: Contender) -> Checked:
+        if contender.model is self.dense and name != UNRELATED:
+            images = self._reference
+        else:
+            images = self.sampler.all_images(contender.model, other_noise=name == UNRELATED)
+        files = {_file_name(name): contact_sheet(images)}
+        return replace(contender.shared, **self._judge(images)._asdict(), files=files)
+
+    @cached_property
+    def _reference(self) -> Tensor:
+        return self.sampler.all_images(self.dense)
+
+    @cached_property
+    def _judge(self) -> Judge:
+        return Judge(self._reference)
+
+    @cached_property
+    def _linears(self) -> dict[str, int]:
+        """The converted layers that multiply in their format, with their flops in a step."""
+        return {
+            name: self.step.module_flops.get(name, 0)
+            for name in self.layers
+            if isinstance(self.dense.get_submodule(name), nn.Linear)
+        }
+
+    def _weights(self, layer: str) -> int:
+        n, k = shape_of(self.dense.get_submodule(layer))
+        return n * k
+
+
+def _file_name(contender: str) -> str:
+    """A researcher's format can have any name, and two must not share a file."""
+    if re.fullmatch(r"[a-z0-9_][a-z0-9_ ]{0,63}", contender):
+        return contender.replace(" ", "-") + ".png"
+    return f"format.{zlib.crc32(contender.encode()):08x}.png"
