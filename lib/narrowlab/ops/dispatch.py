@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from importlib import import_module
 from typing import Any, Generic, TypeVar
 
@@ -21,7 +21,7 @@ SELF_CHECK_TOLERANCE = 0.02
 
 
 class FallbackWarning(UserWarning):
-    """A GPU is running slower code than it should."""
+    """A device is running slower code than it should."""
 
 
 class NotApplicable(ValueError):
@@ -41,6 +41,8 @@ class Impl:
     why_not: Callable[..., str | None] = _applies
     emulated: bool = False
     is_slow: Callable[..., bool] | None = None  # where `auto` should look further down the list
+    device: str = "cuda"  # or "cpu"
+    bound: tuple[Any, ...] = ()  # given to the target before the op's arguments
 
     @cached_property
     def is_triton(self) -> bool:
@@ -49,7 +51,8 @@ class Impl:
     @cached_property
     def run(self) -> Callable[..., Any]:
         module, function = self.target.split(":")
-        return getattr(import_module(module), function)
+        target = getattr(import_module(module), function)
+        return partial(target, *self.bound) if self.bound else target
 
 
 @dataclass
@@ -89,6 +92,8 @@ class Op(Generic[Output]):
     ) -> None:
         self.name = name
         self.impls = impls
+        self._for_gpu = [impl for impl in impls if impl.device == "cuda"]
+        self._for_cpu = [impl for impl in impls if impl.device == "cpu"]
         # The reference of an op that stands for low-precision `arithmetic` computes in fp32.
         target = f"{reference.__module__}:{reference.__name__}"
         self.reference = Impl("reference", target, emulated=arithmetic)
@@ -103,15 +108,19 @@ class Op(Generic[Output]):
 
     def choose(self, *args: Any) -> Impl:
         """The fastest implementation that applies."""
-        if not (args[0].is_cuda and self.impls) or (_traces and _traces[-1].reference_only):
+        impls = self._for_gpu if args[0].is_cuda else self._for_cpu if args[0].is_cpu else []
+        if not impls or (_traces and _traces[-1].reference_only):
             return self.reference
         reason = None
-        for impl in self.impls:
+        for impl in impls:
             if impl.is_slow and impl.is_slow(*args):
                 continue
             if not (reason := self.why_not(impl, *args)):
                 return impl
-        self._warn(f"{self.name} runs its PyTorch reference, since the kernel {reason}")
+        if args[0].is_cpu:
+            _warn_of_cpu(reason)
+        else:
+            self._warn(f"{self.name} runs its PyTorch reference, since the kernel {reason}")
         return self.reference
 
     def why_not(self, impl: Impl, *args: Any) -> str | None:
@@ -120,7 +129,7 @@ class Op(Generic[Output]):
             return reason
         if impl.is_triton and not HAS_TRITON:
             return "needs Triton, which is not installed"
-        if capability(args[0].device) in TESTED_CAPABILITIES:
+        if impl.device == "cpu" or capability(args[0].device) in TESTED_CAPABILITIES:
             return None
         return self._fault(impl, args)
 
@@ -159,6 +168,13 @@ class Op(Generic[Output]):
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, FallbackWarning, stacklevel=2)
+
+
+@cache
+def _warn_of_cpu(reason: str) -> None:
+    """Once for all ops, since they share their kernel."""
+    message = f"the CPU runs PyTorch references, since the native kernel {reason}"
+    warnings.warn(message, FallbackWarning, stacklevel=2)
 
 
 def _launch(impl: Impl, args: tuple[Any, ...]) -> Any:

@@ -43,6 +43,12 @@ def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
+@cache
+def shared_bytes(device: torch.device) -> int:
+    """The most shared memory that one thread block can have."""
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+
+
 def name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)

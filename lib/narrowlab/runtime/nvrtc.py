@@ -1,18 +1,16 @@
 """Compiling `csrc/` with NVRTC at first use, and keeping the results on disk."""
 
-import hashlib
-import os
-import warnings
 from collections.abc import Mapping
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-from narrowlab.results.atomic import replacing
+import torch
+
+from narrowlab.runtime import binaries
+from narrowlab.runtime.device import AMPERE, lacks
 from narrowlab.runtime.paths import bundled
 
 Defines = Mapping[str, int | str]
-DIGEST_BYTES = 32
 
 
 @cache
@@ -24,42 +22,21 @@ def why_unavailable() -> str | None:
     return None
 
 
-def cache_folder() -> Path:
-    if folder := os.environ.get("NARROWLAB_CACHE"):
-        return Path(folder)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "narrowlab"
+@cache
+def why_no_kernels(device: torch.device) -> str | None:
+    return lacks(device, AMPERE) or why_unavailable()
 
 
 def cubin(name: str, defines: Defines, capability: tuple[int, int]) -> bytes:
     """`csrc/{name}.cu` as machine code. Needs no GPU."""
     source, headers = _sources(name)
-    flags = ["--std=c++17", "--gpu-architecture=sm_{}{}".format(*capability)]
+    target = "sm_90a" if capability == (9, 0) else "sm_{}{}".format(*capability)  # "a" has wgmma
+    flags = ["--std=c++17", f"--gpu-architecture={target}"]
     flags += [f"-D{key}={value}" for key, value in sorted(defines.items())]
-    key = hashlib.sha256(repr((source, headers, flags, _version())).encode()).hexdigest()
-    path = cache_folder() / f"{name}-{key[:32]}.cubin"
-    if binary := _read(path):
-        return binary
-    binary = _compile(name, source, headers, flags)
-    try:
-        with replacing(path) as scratch:
-            scratch.write_bytes(binary + hashlib.sha256(binary).digest())
-    except OSError as error:
-        warnings.warn(
-            f"kernels are compiled anew in each process, since {path.parent} cannot be written "
-            f"({error.strerror}); set NARROWLAB_CACHE to another folder",
-            stacklevel=1,
-        )
-    return binary
-
-
-def _read(path: Path) -> bytes | None:
-    """The driver trusts what it is given, so a damaged file counts as absent."""
-    try:
-        stored = path.read_bytes()
-    except OSError:
-        return None
-    binary, digest = stored[:-DIGEST_BYTES], stored[-DIGEST_BYTES:]
-    return binary if hashlib.sha256(binary).digest() == digest else None
+    ingredients = source, headers, flags, _version()
+    return binaries.cached(
+        name, ".cubin", ingredients, lambda: _compile(name, source, headers, flags)
+    )
 
 
 @cache
