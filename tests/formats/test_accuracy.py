@@ -10,6 +10,17 @@ from narrowlab.formats.storage import resident_bytes
 from narrowlab.studies.layers import frozen_linear, gaussian_case
 from support import NAMES, error, quantized
 
+
+def lloyd_max(distortion):
+    """The three errors, from the best scalar quantizer's on a Gaussian and from rounding to bf16.
+
+    The norms lie near 1.11, where bf16 steps by 2⁻⁷. An output has four more roundings: of its
+    input, of its weight, of itself, and of the result that it is compared with.
+    """
+    of_weight = distortion + (2**-7 / 1.11) ** 2 / 12
+    return [(of_weight + roundings * 0.00167**2) ** 0.5 for roundings in (0, 4, 4)]
+
+
 # Bits a weight, weight error, output error, and output error with outliers, at 256×3072→3072.
 UPSTREAM = {
     "convrot8": (8.01, 0.00865, 0.01238, 0.01196),
@@ -27,12 +38,30 @@ UPSTREAM = {
     "w8a16": (8.01, 0.00866, 0.00913, 0.00913),  # as convrot8 with unquantized activations
     "w4a16": (4.50, 0.08602, 0.08623, 0.08596),
     "w4a4": (4.50, 0.08602, 0.13424, 0.12534),  # searched weights; torchao's dynamic NVFP4
+    "codebook4a4": (4.01, 0.09755, 0.13783, 0.13637),  # OrbitQuant, with exact centroids
+    "codebook3a4": (3.01, 0.18585, 0.20923, 0.20853),
+    "codebook2a4": (2.01, 0.34258, 0.35527, 0.35525),
+    "codebook6": (6.01, 0.02546, 0.02568, 0.02568),  # its outputs with unquantized activations
+    "codebook4": (4.01, 0.09755, 0.09768, 0.09768),
+    "codebook3": (3.01, 0.18585, 0.18587, 0.18587),
+    "codebook2": (2.01, 0.34258, 0.34329, 0.34329),
+    # Upstream has no figures for these widths, so they are held to theory.
+    "codebook8": (8.01, *lloyd_max(4.12e-5)),
+    "codebook7": (7.01, *lloyd_max(1.635e-4)),
+    "codebook5": (5.01, *lloyd_max(2.505e-3)),
+    "codebook1": (1.01, *lloyd_max(0.3634)),
 }
 
 
 @cache
 def case(outliers):
     return [part.bfloat16() for part in gaussian_case(256, 3072, 3072, 0, outliers)]
+
+
+@cache
+def exact(outliers, device):
+    weight, x = case(0)[0].to(device), case(outliers)[1].to(device)
+    return (x.float() @ weight.float().T).bfloat16()
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -45,8 +74,7 @@ def test_size_and_errors_are_no_worse_than_upstream(name, device):
     assert error(decoded, dense.weight) <= 1.01 * weight_error
     for outliers, expected in zip((0, 30), output_errors, strict=True):
         x = case(outliers)[1].to(device)
-        exact = (x.float() @ dense.weight.float().T).bfloat16()
-        assert error(layer(x), exact) <= 1.01 * expected
+        assert error(layer(x), exact(outliers, device)) <= 1.01 * expected
 
 
 GOLDEN_KEYS = {
@@ -72,6 +100,21 @@ def test_codes_and_outputs_match_upstream(name, golden):
         assert torch.equal(operand, vectors[f"{name}.int8"])
     if f"{name}.y" in vectors:
         torch.testing.assert_close(layer(vectors["x"]), vectors[f"{name}.y"], rtol=2**-7, atol=0)
+
+
+@pytest.mark.parametrize(
+    "name", ["codebook2", "codebook3", "codebook4", "codebook6", "codebook4a4"]
+)
+def test_codebook_layers_match_upstream(name, golden):
+    vectors, stem = golden("codebook"), f"w{BY_NAME[name].bits}"
+    layer = quantized(frozen_linear(vectors["weight"], vectors["bias"]), name)
+    state = layer.state_dict()
+    assert torch.equal(state["packed_weight_indices"], vectors[f"{stem}.packed"])
+    assert all(
+        torch.equal(state[key], vectors[key]) for key in ("row_norms", "permutation", "signs")
+    )
+    if name.endswith("a4"):  # upstream's output has exact centroids, and ours int8 ones
+        assert error(layer(vectors["x"]), vectors[f"{stem}.y_a4"]) < 0.01
 
 
 def test_gradient_matches_upstream(golden):

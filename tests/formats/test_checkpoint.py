@@ -24,9 +24,10 @@ def rewrite(path, change):
     save_file(tensors, path, {"narrowlab": json.dumps(header)})
 
 
-def test_a_checkpoint_of_version_1_still_opens():
+@pytest.mark.parametrize(("stem", "formats"), [("version1", 15), ("version1_codebook", 11)])
+def test_a_checkpoint_of_version_1_still_opens(stem, formats):
     """The file holds a layer in each format, named after it, and what each one decoded to."""
-    file = ROOT / "tests" / "formats" / "version1.safetensors"
+    file = ROOT / "tests" / "formats" / f"{stem}.safetensors"
     decoded = {
         name[8:]: one for name, one in load_file(file).items() if name.startswith("decoded_")
     }
@@ -34,10 +35,22 @@ def test_a_checkpoint_of_version_1_still_opens():
     for name, weight in decoded.items():
         skeleton.register_buffer(f"decoded_{name}", weight)
     model = nl.load(skeleton, file)
-    assert len(decoded) == 15
+    assert len(decoded) == formats
     for name, weight in decoded.items():
         assert model[name].format.name == name
         assert error(model[name].weight, weight) < 1e-3
+
+
+def test_a_codebook_layer_uses_the_rotation_in_its_file(path):
+    def reverse(tensors, header):
+        tensors["permutation"] = 255 - tensors["permutation"]
+
+    layer, x = nl.quantize(dense(), "codebook4"), tokens(2, 256)
+    nl.save(layer, path)
+    rewrite(path, reverse)
+    loaded = nl.load(dense(device="meta"), path)
+    assert torch.equal(loaded.weight, layer.weight.flip(1))
+    assert torch.equal(loaded(x), layer(x.flip(1)))
 
 
 def test_the_file_holds_the_state_dict(path):

@@ -18,7 +18,7 @@ import narrowlab as nl
 from support import NAMES, dense, error, mlp, quantized, same_state, tokens
 
 pytestmark = pytest.mark.filterwarnings("error::narrowlab.ops.dispatch.FallbackWarning")
-FAMILIES = ["convrot8", "convrotint4", "convrot4", "w8a8fp8", "w4a16"]
+FAMILIES = ["convrot8", "convrotint4", "convrot4", "w8a8fp8", "w4a16", "codebook4a4"]
 
 
 @pytest.fixture(params=NAMES)

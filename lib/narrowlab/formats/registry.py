@@ -5,6 +5,7 @@ from typing import Any
 
 from narrowlab.formats import codecs
 from narrowlab.formats.base import Bfloat16, Format
+from narrowlab.formats.codebook import Codebook, CodebookA4
 from narrowlab.formats.custom import LIVE, Custom
 from narrowlab.formats.libraries import LIBRARY_FORMATS, Library
 from narrowlab.formats.scaled import Scaled
@@ -27,6 +28,8 @@ OURS: tuple[Format, ...] = (
     Scaled("w4a4", codecs.Nvfp4(), "nvfp4", rotation=1),
     WeightOnly("w8a16", 8),
     WeightOnly("w4a16", 4),
+    *(Codebook(f"codebook{bits}", bits) for bits in range(8, 0, -1)),
+    *(CodebookA4(f"codebook{bits}a4", bits) for bits in (4, 3, 2)),
 )
 E5M2 = Scaled("comfy_e5m2", codecs.E5m2Rows(), None, rotation=1)
 

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
+from narrowlab.formats.codebook import Codebook, CodebookA4
 from narrowlab.formats.libraries import Library
 from narrowlab.formats.registry import BF16, BY_NAME
 from narrowlab.measure.environment import environment
-from narrowlab.ops import decode, gemm, nvfp4_gemm, tokens, weight_only
+from narrowlab.numerics import sylvester
+from narrowlab.ops import codebook, decode, gemm, nvfp4_gemm, shuffle, tokens, weight_only
 from narrowlab.ops.dispatch import Op
 from narrowlab.results.wording import describe
 from narrowlab.studies import layers
@@ -33,6 +35,11 @@ def _kernels(device: torch.device) -> Iterator[Line]:
     x = layers.gaussian_case(size, size, 1, seed=0)[1].to(device, torch.bfloat16)
     int8, fp8, fp4 = (tokens.quantize_tokens(x, grid, 256) for grid in ("int8", "e4m3", "nvfp4"))
     w4 = weight_only.quantize(x, 4)
+    basis, shape = sylvester.draw(size, device), (size, size)
+    few = int8.codes[:4], int8.scales[:4]
+    indexed, leveled = (
+        format.weight(format.quantize(x), shape) for format in (Codebook("", 4), CodebookA4("", 4))
+    )
     calls: list[tuple[str, Op[Any], tuple[Any, ...]]] = [
         ("rotate and quantize", tokens.quantize_tokens, (x, "int8", 256)),
         ("unpack integers", decode.unpack_ints, (fp4.codes, None, 4)),
@@ -41,9 +48,16 @@ def _kernels(device: torch.device) -> Iterator[Line]:
         ("FP8 GEMM", gemm.scaled_gemm, (*fp8[:2], *fp8[:2], None, x.dtype)),
         ("NVFP4 GEMM", nvfp4_gemm.nvfp4_gemm, (*fp4, *fp4, None, x.dtype)),
         ("weight-only linear", weight_only.linear, (x[:4], w4, None, None, None)),
+        ("codebook rotation", shuffle.rotate, (x, *basis)),
+        ("codebook activations", shuffle.quantize, (x, *basis)),
+        ("codebook decode", codebook.decode, (torch.empty_like(x), indexed)),
+        ("codebook matmul", codebook.linear, (x[:4], indexed, None, None)),
+        ("a4 matmul", codebook.linear_int8, (*few, leveled, None, x.dtype)),
     ]
     for title, op, arguments in calls:
         for impl in op.impls:
+            if impl.device == "cpu" and device.type != "cpu":
+                continue
             reason = op.why_not(impl, *arguments) or op.self_check(impl, arguments)
             yield f"{title}, {impl.name}", f"no: it {reason}" if reason else "works"
 

@@ -3,7 +3,8 @@
 import colorsys
 import zlib
 
-# Rotated integers run from blue to green as they narrow; torchao is warm and quanto is brown.
+# Rotated integers run from blue to green as they narrow, and codebooks from plum to rose;
+# torchao is warm and quanto is brown.
 COLOURS = {
     "bf16": "#7b8494",
     "fp16": "#7b8494",
@@ -23,6 +24,17 @@ COLOURS = {
     "w8a8fp8": "#d6409f",
     "w8a16": "#2f8f9d",
     "w4a16": "#6f7f1e",
+    "codebook8": "#3b0a45",
+    "codebook7": "#560f5e",
+    "codebook6": "#721477",
+    "codebook5": "#8f1a8e",
+    "codebook4": "#ad24a0",
+    "codebook3": "#c447b0",
+    "codebook2": "#d16cbd",
+    "codebook1": "#d98cc6",
+    "codebook4a4": "#5c2440",
+    "codebook3a4": "#8a4468",
+    "codebook2a4": "#b06f90",
     "float8": "#e8b010",
     "fp8": "#f59a3c",
     "fp8_row": "#e0521b",
@@ -41,6 +53,9 @@ COLOURS = {
     "humming_int4": "#e8b010",
     "humming_nvfp4": "#f2798f",
     "humming_int8": "#8c5a2b",
+    # The codebook study's ways to use one packed weight.
+    "packed": "#ad24a0",
+    "decode_each_call": "#e8b010",
 }
 
 

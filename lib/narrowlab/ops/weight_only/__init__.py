@@ -1,27 +1,21 @@
 """16-bit activations times 4- or 8-bit weights, with bias and activation in the epilogue."""
 
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from narrowlab.ops.codebook import cpu as native
 from narrowlab.ops.dispatch import Impl, Op
 from narrowlab.ops.weight_only import reference
 from narrowlab.ops.weight_only.reference import PackedWeight
-from narrowlab.runtime import nvrtc
-from narrowlab.runtime.device import AMPERE, lacks
+from narrowlab.runtime.nvrtc import why_no_kernels
 
 __all__ = ["PackedWeight", "dequantize", "linear", "quantize"]
 
 MOST_TOKENS = 2**16 - 1  # a grid has no more rows
 # Chosen on an H200. Beyond this many tokens, decoding once and calling cuBLAS is faster.
 FEW_TOKENS = 64
-
-
-@cache
-def _why_no_kernels(device: torch.device) -> str | None:
-    return lacks(device, AMPERE) or nvrtc.why_unavailable()
 
 
 def _why_not_decode(
@@ -31,7 +25,7 @@ def _why_not_decode(
         return "does not take float64"
     if codes.data_ptr() % 16 or (blocks is not None and blocks.data_ptr() % 2):
         return "needs codes aligned to 16 bytes"
-    return _why_no_kernels(codes.device)
+    return why_no_kernels(codes.device)
 
 
 def _why_not_decoded(x: Tensor, weight: PackedWeight, *_: Any) -> str | None:
@@ -60,4 +54,5 @@ linear = Op(
     Impl("mma", f"{_KERNELS}:mma", _why_not_fused, is_slow=lambda x, *_: x.shape[0] > FEW_TOKENS),
     Impl("decoded", f"{_KERNELS}:decoded", _why_not_decoded),
     Impl("simt", f"{_KERNELS}:simt", _why_not_fused),
+    *native.impls(f"{__name__}.cpu:linear"),
 )

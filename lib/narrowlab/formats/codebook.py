@@ -1,0 +1,131 @@
+"""The codebook formats: rotated rows of unit length, as indices of their nearest centroids."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from narrowlab.formats.base import Format, Layout, Shape, Slot, Tensors
+from narrowlab.numerics import lloyd_max, sylvester
+from narrowlab.ops import codebook, shuffle
+from narrowlab.ops.codebook import CodebookWeight
+from narrowlab.ops.shuffle.reference import SMALLEST_NORM
+
+
+def encode_rows(rows: Tensor, norms: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    """The packed indices of fp32 `rows` over their `norms`, and the centroids that they index."""
+    book = lloyd_max.codebook(bits, max(rows.shape[1], lloyd_max.FEWEST_COORDINATES))
+    unit = rows / norms.clamp(min=SMALLEST_NORM)[:, None]
+    indices = torch.bucketize(unit, rows.new_tensor(book.boundaries), out_int32=True)
+    return codebook.pack(indices, bits), rows.new_tensor(book.centroids)
+
+
+@dataclass(frozen=True)
+class Codebook(Format):
+    """Activations are rotated, and keep their dtype."""
+
+    name: str
+    bits: int
+
+    @property
+    def prefix(self) -> str:
+        return ""  # the keys are OrbitQuant's, and no other format has them
+
+    def why_not(self, shape: Shape) -> str | None:
+        return f"{self.name} needs K divisible by 16, got {shape[1]}" if shape[1] % 16 else None
+
+    def layout(self, shape: Shape) -> Layout:
+        n, k = shape
+        table = self._table(k)
+        return {
+            "packed_weight_indices": Slot((n * k * self.bits // 8,), torch.uint8),
+            "row_norms": Slot((n,), torch.bfloat16),
+            "permutation": Slot((k,), torch.int32),
+            "signs": Slot((k,), torch.int8),
+        } | {key: Slot(tuple(part.shape), part.dtype) for key, part in table.items()}
+
+    def why_damaged(self, tensors: Tensors) -> str | None:
+        """What is wrong with tensors from a file that have the right `layout`, if anything."""
+        permutation, signs = _basis(tensors)
+        if not torch.equal(
+            permutation.sort().values.cpu().long(), torch.arange(len(signs), device="cpu")
+        ):
+            return "its permutation does not name each column once"
+        if (signs.abs() != 1).any():
+            return "its signs are not all ±1"
+        return (
+            None if tensors["row_norms"].isfinite().all() else "its row_norms hold NaN or infinity"
+        )
+
+    def quantize(self, weight: Tensor) -> Tensors:
+        k, device = weight.shape[1], weight.device
+        permutation, signs = sylvester.draw(k, device)
+        streams, norms = [], []
+        for rows in weight.chunk(4):  # which bounds the fp32 copies
+            norms.append(rows.float().square().sum(1).sqrt_())
+            rotated = sylvester.rotate(rows, permutation, signs)
+            streams.append(encode_rows(rotated, norms[-1], self.bits)[0])
+        return {
+            "packed_weight_indices": torch.cat(streams),
+            "row_norms": torch.cat(norms).bfloat16(),
+            "permutation": permutation,
+            "signs": signs,
+        } | {key: part.to(device) for key, part in self._table(k).items()}
+
+    def dequantize(self, tensors: Tensors, shape: Shape) -> Tensor:
+        return sylvester.unrotate(self._decode(tensors, shape, torch.float32), *_basis(tensors))
+
+    def linear(self, x: Tensor, tensors: Tensors, bias: Tensor | None, shape: Shape) -> Tensor:
+        rotated = shuffle.rotate(x, *_basis(tensors))
+        return codebook.linear(rotated, self.weight(tensors, shape), _narrow(bias), None)
+
+    def input_gradient(self, gradient: Tensor, tensors: Tensors, shape: Shape) -> Tensor:
+        rotated = gradient @ self._decode(tensors, shape, gradient.dtype)
+        return sylvester.unrotate(rotated, *_basis(tensors))
+
+    def weight(self, tensors: Tensors, shape: Shape) -> CodebookWeight:
+        """In the rotated basis."""
+        indices, norms = tensors["packed_weight_indices"], tensors["row_norms"]
+        step = tensors.get("step")
+        centroids = tensors["centroids" if step is None else "levels"]
+        return CodebookWeight(indices, norms, centroids, self.bits, *shape, step)
+
+    def _table(self, k: int) -> Tensors:
+        return {"centroids": _floats(lloyd_max.codebook(self.bits, k).centroids)}
+
+    def _decode(self, tensors: Tensors, shape: Shape, dtype: torch.dtype) -> Tensor:
+        weight = self.weight(tensors, shape)
+        if weight.step is not None:
+            weight = weight._replace(centroids=weight.centroids * weight.step, step=None)
+        return codebook.decode(weight.norms.new_empty(shape, dtype=dtype), weight)
+
+
+@dataclass(frozen=True)
+class CodebookA4(Codebook):
+    """Activations take a 4-bit codebook too. Both are rounded to int8 `levels` times a `step`."""
+
+    @property
+    def operand_bits(self) -> int:
+        return 8
+
+    def linear(self, x: Tensor, tensors: Tensors, bias: Tensor | None, shape: Shape) -> Tensor:
+        weight = self.weight(tensors, shape)
+        codes, scales = shuffle.quantize(x, *_basis(tensors))
+        return codebook.linear_int8(codes, scales, weight, _narrow(bias), x.dtype)
+
+    def _table(self, k: int) -> Tensors:
+        book = lloyd_max.codebook(self.bits, k)
+        return {"levels": _floats(book.levels).to(torch.int8), "step": _floats((book.step,))}
+
+
+def _floats(values: tuple[float, ...]) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32, device="cpu")
+
+
+def _basis(tensors: Tensors) -> tuple[Tensor, Tensor]:
+    return tensors["permutation"], tensors["signs"]
+
+
+def _narrow(bias: Tensor | None) -> Tensor | None:
+    """The kernels add the bias in fp32, and read no wider one."""
+    return bias.float() if bias is not None and bias.dtype == torch.float64 else bias

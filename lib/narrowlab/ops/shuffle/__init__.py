@@ -1,0 +1,27 @@
+"""Activations into the codebook formats' basis: permuted, signed, rotated, perhaps quantized."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from narrowlab.ops.dispatch import Impl, Op
+from narrowlab.ops.shuffle import cuda, reference
+from narrowlab.runtime import nvrtc
+
+__all__ = ["quantize", "rotate"]
+
+
+@cache
+def _why_not_for(k: int, dtype: torch.dtype, device: torch.device) -> str | None:
+    if dtype == torch.float64:
+        return "does not take float64"
+    return nvrtc.why_no_kernels(device) or cuda.why_not_width(k, dtype, device)
+
+
+def _why_not(x: Tensor, permutation: Tensor, signs: Tensor) -> str | None:
+    return _why_not_for(x.shape[1], x.dtype, x.device)
+
+
+rotate = Op("rotate", reference.rotate, Impl("cuda", f"{__name__}.cuda:rotate", _why_not))
+quantize = Op("quantize", reference.quantize, Impl("cuda", f"{__name__}.cuda:quantize", _why_not))
