@@ -54,6 +54,15 @@ def test_fusing_changes_less_than_the_format_does(format, device):
     assert error(fused, exact) < 1.1 * error(plain, exact)
 
 
+@pytest.mark.parametrize("format", [None, "convrot8"])
+def test_it_runs_under_autocast_and_inference_mode(format, device):
+    dense = transformer().to(device)
+    model = variant(dense, format, fuse=True).requires_grad_()
+    with torch.inference_mode(), torch.autocast(device.type, torch.float16):
+        y = step(model)
+    assert error(y, step(dense)) < 0.03
+
+
 def test_one_quantization_feeds_all_the_layers_that_can_share_it():
     model, seen = variant(transformer(), "convrot8", fuse=True), {}
     for name, layer in model.layers[0].named_modules():

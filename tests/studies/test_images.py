@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from unittest import mock
 
 import diffusers
@@ -129,6 +130,20 @@ def test_compiled_contenders_run_as_graphs_and_agree(folder, tmp_path):
     result = run(tmp_path, model=folder, compile=True, formats="convrot8 int8").result
     compiled = result.select(mode={"compiled": True, "pass": "step"})
     assert [row.contender for row in compiled] == ["fp32", "convrot8 fused", "int8"]
+
+
+def test_all_the_blocks_of_one_shape_share_a_compiled_graph(monkeypatch):
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    model = zimage_support.transformer(n_layers=3)
+    inputs = [torch.randn(16, 1, 8, 8)], torch.ones(1), [torch.randn(5, 64)]
+    assert torch.equal(*(one(*inputs).sample[0] for one in (variants.compiled(model), model)))
+    assert len(graphs) == 3  # for the image's tokens, the caption's, and both
 
 
 def test_formats_are_held_to_the_layers_that_all_of_them_take():

@@ -22,6 +22,10 @@ from narrowlab.studies.images.sampler import Sampler
 from narrowlab.studies.images.step import Step
 from narrowlab.studies.runner import Checked, Entry, Stopwatch, Wrong
 
+# What a 16-bit model's own rounding adds for each layer. It grows as the root of their number.
+ROUNDING = 2**-9
+LEAST_TOLERANCE = 2**-6  # a block rounds some twenty times
+
 
 @dataclass
 class Contender:
@@ -34,11 +38,8 @@ class Bench:
     def __init__(self, setup: Setup) -> None:
         self.parameters, self.layers = setup.parameters, setup.layers
         self.sampler = Sampler(setup)
-        self.dense, self.device, self.step = (
-            self.sampler.dense,
-            self.sampler.device,
-            Step(self.sampler),
-        )
+        self.dense, self.device = self.sampler.dense, self.sampler.device
+        self.step = Step(self.sampler)
         self.contenders: dict[str, Contender] = {}
 
     def check(self, entry: Entry) -> Checked:
@@ -89,7 +90,7 @@ class Bench:
             error = self._as_good(plain, model, "fused")
         series = self.step.block_errors(plain.model, model)
         for moved, allowed in zip(*series.values(), strict=True):
-            if not moved <= allowed + layers.KERNEL_TOLERANCE:
+            if not moved <= allowed + LEAST_TOLERANCE:
                 raise Wrong(f"fusing moves a block by {moved:.3g}, and its format by {allowed:.3g}")
         metrics = plain.shared.metrics | {"rel_error": error}
         shared = Checked(str(ran), ran.emulated or plain.shared.emulated, metrics, series)
@@ -98,8 +99,8 @@ class Bench:
     def _as_good(self, plain: Contender, model: nn.Module, how: str) -> float:
         """The error of `model`. Fusion moves roundings, so it need only be as good as `plain`."""
         error, before = self.step.error(model), plain.shared.metrics["rel_error"]
-        rounding = layers.KERNEL_TOLERANCE / 4 * len(self.layers) ** 0.5
-        if not error <= 1.25 * before + max(rounding, layers.KERNEL_TOLERANCE):
+        rounding = max(ROUNDING * len(self.layers) ** 0.5, LEAST_TOLERANCE)
+        if not error <= 1.25 * before + rounding:
             raise Wrong(f"{how}, a step's error is {error:.3g}, against {before:.3g} otherwise")
         return error
 
@@ -115,18 +116,21 @@ class Bench:
         ):
             extra = memory.extra_peak_bytes(partial(call, model), self.device)
             metrics[name] = metrics["resident_bytes"] + held + extra
-        step = layers.product_flops(contender.format, sum(self._linears.values()), False)
-        step[16] += self.step.flops - sum(self._linears.values())
-        image = {bits: flops * self.step.per_image for bits, flops in step.items()}
         return replace(
             contender.shared,
             metrics=metrics,
             series={} if is_compiled else contender.shared.series,
             flags=[] if memory.is_exact(self.device) else [memory.SAMPLED],
-            workload=Stopwatch(
-                partial(self.sampler.time_us, model), {"step": step, "image": image}
-            ),
+            workload=Stopwatch(partial(self.sampler.time_us, model), self._flops(contender.format)),
         )
+
+    def _flops(self, format: AnyFormat | None) -> dict[str, dict[int, float]]:
+        """The denoiser's alone, so an image's floor leaves out the text encoder and the VAE."""
+        narrow = sum(self._linears.values())
+        step = layers.product_flops(format, narrow, False)
+        step[16] = step.get(16, 0) + self.step.flops - narrow
+        image = {bits: flops * self.step.per_image for bits, flops in step.items()}
+        return {"step": step, "image": image}
 
     def _judged(self, name: str, contender: Contender) -> Checked:
         if contender.model is self.dense and name != UNRELATED:

@@ -26,6 +26,8 @@ PROMPTS = [
     'A corner bakery at dawn with a hand-painted sign that reads "FRESH BREAD", wet cobblestones',
     "Close-up portrait of an old fisherman, weathered skin, knitted sweater, overcast light",
 ]
+SUPPLIED = ("self", "prompt", "class_labels")
+OTHER_TASKS = ("image", "num_frames")  # arguments that mark editing and video
 VALUES_PER_PIXEL = 1024  # that a VAE holds at its peak while it decodes, at least
 
 
@@ -56,19 +58,10 @@ def prepare(parameters: Parameters) -> Setup:
 def _suited(parameters: Parameters, kind: type, skeleton: Any) -> Parameters:
     """Refuse what the pipeline has no use for, and fill in what it needs."""
     takes, model = inspect.signature(kind.__call__).parameters, parameters.model
-    needs = [
-        name
-        for name, one in takes.items()
-        if one.default is one.empty and one.kind < one.VAR_POSITIONAL
-    ]
-    if odd := [
-        name
-        for name in (*needs, *{"image", "num_frames"} & set(takes))
-        if name not in ("self", "prompt", "class_labels")
-    ]:
-        raise ParameterError(
-            f"model: {model} takes {odd[0]!r}; name one that makes images from noise"
-        )
+    for name, argument in takes.items():
+        is_required = argument.default is argument.empty and argument.kind < argument.VAR_POSITIONAL
+        if name in OTHER_TASKS or (is_required and name not in SUPPLIED):
+            raise ParameterError(f"model: {model} takes {name!r}; name one that draws from noise")
     reads_prompts = "prompt" in takes and not parameters.is_random
     if parameters.prompts and not reads_prompts:
         raise ParameterError(f"prompts: {model} has no text encoder here; leave them unset")
@@ -91,11 +84,12 @@ def _check_fit(parameters: Parameters, skeleton: nn.Module, layers: list[str], o
     working = size * VALUES_PER_PIXEL * (parameters.resolution or 0) ** 2
     if (needed := dense + sum(copies) + working) <= memory:
         return
-    if dense + min(copies, default=0) > memory:
+    if (least := dense + min(copies, default=0)) > memory:
         name, hint = "model", "a smaller model, or a device with more memory"
         hint = "dtype=bfloat16, " * (size > 2) + hint
-    elif dense + min(copies, default=0) + working > memory:
-        name, hint = "resolution", "a smaller resolution"
+    elif least + working > memory:
+        name = "resolution"
+        hint = "a smaller resolution" + ", and fewer formats" * (needed - working > memory)
     else:
         name, hint = "formats", "fewer formats in one run"
     raise parameters.too_large(name, needed, memory, hint)

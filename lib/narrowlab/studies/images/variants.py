@@ -69,13 +69,13 @@ def compiled(model: nn.Module) -> nn.Module:
     graph = cast(Callable[..., Any], executed.compiled())
 
     def forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return graph(_run_block, (block, args, kwargs))
+        return graph(_apply, (type(block).forward, (block, *args), kwargs))
 
     for block in blocks:
         block.forward = partial(forward, block)
     return model
 
 
-def _run_block(call: tuple[nn.Module, tuple[Any, ...], dict[str, Any]]) -> Any:
-    block, args, kwargs = call
-    return type(block).forward(block, *args, **kwargs)
+def _apply(call: tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]) -> Any:
+    function, args, kwargs = call
+    return function(*args, **kwargs)
