@@ -1,4 +1,4 @@
-// y = x·Wᵀ + bias on a CPU, all in fp32, where W[n, k] = norms[n]·centroids[index[n, k]].
+// y = x·Wᵀ + bias on a CPU, summed in fp32, where W[n, k] = norms[n]·centroids[index[n, k]].
 //
 // The indices are one stream of values of 1 to 8 bits, low bit first, with no padding between rows.
 // NVFP4 is such a codebook with a further scale for each 16 columns.
@@ -14,15 +14,47 @@
 
 #include "codebook_decoders.h"
 
+// A tensor of fp32 or of bf16.
+struct Floats {
+  void* data;
+  int64_t item_bytes;
+
+  void read(int64_t first, int64_t count, void* floats) const {
+    if (item_bytes == 4) return void(memcpy(floats, static_cast<float*>(data) + first, 4 * count));
+    const uint16_t* from = static_cast<uint16_t*>(data) + first;
+    for (int64_t i = 0; i < count; ++i) {
+      const uint32_t bits = uint32_t(from[i]) << 16;
+      memcpy(static_cast<char*>(floats) + 4 * i, &bits, 4);
+    }
+  }
+
+  // Rounds to nearest, ties to even.
+  void write(int64_t first, int64_t count, const void* floats) const {
+    if (item_bytes == 4) return void(memcpy(static_cast<float*>(data) + first, floats, 4 * count));
+    uint16_t* to = static_cast<uint16_t*>(data) + first;
+    for (int64_t i = 0; i < count; ++i) {
+      uint32_t bits;
+      memcpy(&bits, static_cast<const char*>(floats) + 4 * i, 4);
+      to[i] = bits << 1 > 0xFF000000 ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+    }
+  }
+
+  float operator[](int64_t index) const {
+    float value;
+    read(index, 1, &value);
+    return value;
+  }
+};
+
 struct Problem {
   const uint8_t* indices;
   const float* centroids;
-  const float* norms;
   const uint8_t* block_scales;  // in the 128×4 swizzle, or null
   const float* scale_values;    // of each of their 256 codes
-  const float* x;               // or null, to write W itself to y
-  const float* bias;            // or null
-  float* y;
+  Floats norms;
+  Floats x;     // or null, to write W itself to y
+  Floats bias;  // or null
+  Floats y;
   int64_t m, n, k, bits, threads;
 };
 
@@ -67,9 +99,9 @@ template <int BITS, bool SCALED> class Weights {
   }
 
   // Copies columns of x into the order of the weights, and fills their last run with zeros.
-  static void arrange(const float* x, int64_t columns, Vector* to) {
+  void arrange(int64_t token, int64_t first, int64_t columns, Vector* to) const {
     std::fill_n(to + (columns - 1) / RUN * RUN_VECTORS, RUN_VECTORS, Vector{});
-    memcpy(to, x, columns * sizeof(float));
+    problem.x.read(token * problem.k + first, columns, to);
     for (int64_t i = 0; i < ceil_div(columns, LANES); ++i) {
       const Vector given = to[i];
       for (int column = 0; column < LANES; ++column) to[i][lane_of<BITS>(column)] = given[column];
@@ -125,8 +157,9 @@ void multiply_tile(const Vector* x, int64_t tokens, const Vector* panel, int64_t
     for (int row = 0; row < ROWS; ++row) sums[token][row] += total(tile[token][row]);
 }
 
-float finished(const Problem& problem, int64_t row, float sum) {
-  return sum * problem.norms[row] + (problem.bias ? problem.bias[row] : 0.f);
+void finish(const Problem& problem, int64_t token, int64_t row, float sum) {
+  const float value = sum * problem.norms[row] + (problem.bias.data ? problem.bias[row] : 0.f);
+  problem.y.write(token * problem.n + row, 1, &value);
 }
 
 template <class Source> void write_weights(const Problem& problem, Source& weights, int64_t begin, int64_t end) {
@@ -135,14 +168,15 @@ template <class Source> void write_weights(const Problem& problem, Source& weigh
       const int64_t columns = std::min(PANEL_COLUMNS, problem.k - first);
       Vector panel[PANEL_VECTORS];
       weights.decode(row, first, columns, panel);
-      for (int64_t i = 0; i < ceil_div(columns, LANES); ++i) panel[i] = weights.in_order(panel[i]) * problem.norms[row];
-      memcpy(problem.y + row * problem.k + first, panel, columns * sizeof(float));
+      const float norm = problem.norms[row];
+      for (int64_t i = 0; i < ceil_div(columns, LANES); ++i) panel[i] = weights.in_order(panel[i]) * norm;
+      problem.y.write(row * problem.k + first, columns, panel);
     }
 }
 
 template <class Source> void multiply_one(const Problem& problem, Source& weights, int64_t begin, int64_t end) {
   std::vector<Vector> x(ceil_div(problem.k, RUN) * RUN_VECTORS);
-  weights.arrange(problem.x, problem.k, x.data());
+  weights.arrange(0, 0, problem.k, x.data());
   for (int64_t row = begin; row < end; ++row) {
     Run sums = {};
     for (int64_t first = 0; first < problem.k; first += PANEL_COLUMNS) {
@@ -152,7 +186,7 @@ template <class Source> void multiply_one(const Problem& problem, Source& weight
       });
     }
     for (int i = 1; i < RUN_VECTORS; ++i) sums[0] += sums[i];
-    problem.y[row] = finished(problem, row, total(sums[0]));
+    finish(problem, 0, row, total(sums[0]));
   }
 }
 
@@ -166,7 +200,7 @@ template <class Source> void multiply_many(const Problem& problem, Source& weigh
     for (int64_t first = 0; first < problem.k; first += PANEL_COLUMNS) {
       const int64_t columns = std::min(PANEL_COLUMNS, problem.k - first);
       for (int64_t token = 0; token < tokens; ++token)
-        weights.arrange(problem.x + (first_token + token) * problem.k + first, columns, &x[token * PANEL_VECTORS]);
+        weights.arrange(first_token + token, first, columns, &x[token * PANEL_VECTORS]);
       for (int64_t index = 0; index < panels; ++index) {
         for (int row = 0; row < ROWS; ++row)
           weights.decode(std::min(begin + index * ROWS + row, end - 1), first, columns, panel + row * PANEL_VECTORS);
@@ -177,15 +211,14 @@ template <class Source> void multiply_many(const Problem& problem, Source& weigh
     }
     for (int64_t token = 0; token < tokens; ++token)
       for (int64_t row = begin; row < end; ++row)
-        problem.y[(first_token + token) * problem.n + row] =
-            finished(problem, row, sums[(row - begin) / ROWS * tokens + token][(row - begin) % ROWS]);
+        finish(problem, first_token + token, row, sums[(row - begin) / ROWS * tokens + token][(row - begin) % ROWS]);
   }
 }
 
 // Computes the outputs from `begin` to `end`.
 template <int BITS, bool SCALED = false> void work(const Problem& problem, int64_t begin, int64_t end) {
   Weights<BITS, SCALED> weights(problem);
-  if (!problem.x) write_weights(problem, weights, begin, end);
+  if (!problem.x.data) write_weights(problem, weights, begin, end);
   else if (problem.m == 1) multiply_one(problem, weights, begin, end);
   else multiply_many(problem, weights, begin, end);
 }

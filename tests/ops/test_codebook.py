@@ -70,6 +70,20 @@ def test_the_reference_and_the_cpu_kernels_are_exact_on_any_shape(bits, native):
             assert torch.equal(codebook.decode(torch.empty(n, k), weight, impl=impl), exact.float())
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_the_cpu_kernel_rounds_as_torch_does(dtype, native):
+    weight, _ = irregular(8, 40, 100)
+    weight.centroids[:6] = torch.tensor(
+        [1 + 2**-8, 1 + 3 * 2**-8, 3.4e38, 1e-40, -torch.inf, torch.nan]
+    )
+    weight.norms[:20] = 1
+    ours, torchs = (
+        codebook.decode(torch.empty(40, 100, dtype=dtype), weight, impl=impl)
+        for impl in (native, "reference")
+    )
+    torch.testing.assert_close(ours, torchs, rtol=0, atol=0, equal_nan=True)
+
+
 def test_the_cpu_kernel_takes_torchs_thread_count_and_gives_the_same_sums(native):
     (weight, _), x, before = irregular(3, 301, 1001), torch.randn(5, 1001), torch.get_num_threads()
     ys = torch.empty(3, 5, 301)

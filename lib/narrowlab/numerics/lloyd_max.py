@@ -37,8 +37,12 @@ def codebook(bits: int, k: int) -> Codebook:
     steps = np.linspace(0.5, 2, 3001)[:, None] * exact[-1] / INT8_LIMIT
     levels = np.rint(exact / steps).clip(-INT8_LIMIT, INT8_LIMIT)
     best = np.square(levels * steps - exact).sum(1).argmin()
-    parts = centroids, boundaries, levels[best].astype(int)
-    return Codebook(*(tuple(part.tolist()) for part in parts), float(np.float32(steps[best, 0])))
+    return Codebook(
+        tuple(centroids.tolist()),
+        tuple(boundaries.tolist()),
+        tuple(map(int, levels[best])),
+        float(np.float32(steps[best, 0])),
+    )
 
 
 def _positive_centroids(count: int, k: int) -> Array:

@@ -46,7 +46,8 @@ def multiprocessors(device: torch.device) -> int:
 @cache
 def shared_bytes(device: torch.device) -> int:
     """The most shared memory that one thread block can have."""
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    properties: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack this one
+    return properties.shared_memory_per_block_optin
 
 
 def name(device: torch.device) -> str:

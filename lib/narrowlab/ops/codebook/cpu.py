@@ -1,4 +1,4 @@
-"""Calling `csrc/codebook_cpu.cpp`, which works in fp32. Calls first name an instruction set."""
+"""Calling `csrc/codebook_cpu.cpp`. Each function is first given an instruction set."""
 
 import ctypes
 import struct
@@ -15,7 +15,8 @@ from narrowlab.ops.codebook.reference import CodebookWeight
 from narrowlab.ops.dispatch import Impl
 from narrowlab.runtime import cpp
 
-PROBLEM = struct.Struct("8P5q")  # `Problem` in codebook_cpu.cpp
+PROBLEM = struct.Struct("4P" + "Pq" * 4 + "5q")  # `Problem` in codebook_cpu.cpp
+NATIVE = (torch.float32, torch.bfloat16)  # torch converts any other type
 
 
 def impls(target: str, emulated: bool = False) -> list[Impl]:
@@ -57,33 +58,37 @@ def fill(
     bias: Tensor | None = None,
     block_scales: Tensor | None = None,
 ) -> int:
-    """Write x·Wᵀ + bias to fp32 `y`, or with no `x`, W. Returns the threads that took part."""
+    """Write x·Wᵀ + bias to `y`, or with no `x`, W. Returns the threads that took part."""
     kernel = _kernel(instruction_set)
     assert not isinstance(kernel, str)
     if bias is not None:  # a layer's may have been replaced by anything
         expect("bias", bias, (weight.n,), bias.dtype, y.device)
-    floats = [
-        None if part is None else part.float() for part in (weight.centroids, weight.norms, x, bias)
-    ]
-    parts = weight.indices, *floats[:2], block_scales, _e4m3_values(), *floats[2:], y
-    pointers = (0 if part is None else part.data_ptr() for part in parts)
-    sizes = 1 if x is None else len(x), weight.n, weight.k, weight.bits, torch.get_num_threads()
-    if threads := kernel(PROBLEM.pack(*pointers, *sizes)):
-        return threads
-    raise MemoryError("the CPU kernel could not allocate its buffers")
+    centroids, blocks = weight.centroids.float(), (0, 0)
+    if block_scales is not None:
+        blocks = block_scales.data_ptr(), _e4m3_values().data_ptr()
+    wide = y if y.dtype in NATIVE else torch.empty_like(y, dtype=torch.float32)
+    floats = [_native(weight.norms), _native(x), _native(bias), wide]
+    fields = [weight.indices.data_ptr(), centroids.data_ptr(), *blocks]
+    for part in floats:
+        fields += (0, 0) if part is None else (part.data_ptr(), part.element_size())
+    sizes = 1 if x is None else x.shape[0], weight.n, weight.k, weight.bits
+    if not (threads := kernel(PROBLEM.pack(*fields, *sizes, torch.get_num_threads()))):
+        raise MemoryError("the CPU kernel could not allocate its buffers")
+    if wide is not y:
+        y.copy_(wide)
+    return threads
 
 
-def _wide(like: Tensor, rows: int, columns: int, out: Tensor | None = None) -> Tensor:
-    if out is not None and out.dtype == torch.float32:
-        return out
-    return like.new_empty(rows, columns, dtype=torch.float32)
+def _native(tensor: Tensor | None) -> Tensor | None:
+    return tensor if tensor is None or tensor.dtype in NATIVE else tensor.float()
 
 
 def linear(
     instruction_set: str, x: Tensor, weight: CodebookWeight, bias: Tensor | None, out: Tensor | None
 ) -> Tensor:
-    fill(instruction_set, y := _wide(x, len(x), weight.n, out), x, weight, bias)
-    return y.to(x.dtype) if out is None else out.copy_(y)
+    y = x.new_empty(x.shape[0], weight.n) if out is None else out
+    fill(instruction_set, y, x, weight, bias)
+    return y
 
 
 def linear_int8(
@@ -97,11 +102,11 @@ def linear_int8(
     """The integers are summed in fp32, which is exact up to 2²⁴."""
     assert weight.step is not None
     unscaled = weight._replace(norms=scales.new_ones(weight.n))
-    fill(instruction_set, y := _wide(codes, len(codes), weight.n), codes, unscaled)
+    fill(instruction_set, y := scales.new_empty(len(codes), weight.n), codes, unscaled)
     y.mul_(scales[:, None] * (weight.norms.float() * weight.step))
     return (y if bias is None else y.add_(bias)).to(dtype)
 
 
 def decode(instruction_set: str, into: Tensor, weight: CodebookWeight) -> Tensor:
-    fill(instruction_set, values := _wide(into, weight.n, weight.k, into), None, weight)
-    return into.copy_(values)
+    fill(instruction_set, into, None, weight)
+    return into

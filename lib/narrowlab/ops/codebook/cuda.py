@@ -122,7 +122,7 @@ def _launch(
         m := x.shape[0],
     )
     if planner is plan_wgmma:
-        arguments = tensor_map(kernel.index, x.data_ptr(), m, 2 * k, tokens) + arguments
+        arguments = tensor_map(x.data_ptr(), kernel.index, m, 2 * k, tokens) + arguments
     kernel.launch(blocks, ceil_div(m, tokens) if tokens else 1, arguments)
     return y
 

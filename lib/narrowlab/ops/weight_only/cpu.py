@@ -27,7 +27,7 @@ def linear(
 ) -> Tensor:
     (n, k), bits = weight.shape, weight.bits
     norms = weight.scales.expand(n).contiguous()
-    u = x.new_empty(len(x), n, dtype=torch.float32)
+    u = x.new_empty(x.shape[0], n, dtype=torch.float32 if activation else x.dtype)
     indexed = CodebookWeight(weight.codes, norms, _values(bits), bits, n, k)
     fill(instruction_set, u, x, indexed, bias, weight.block_scales)
     y = activate(u, activation)
