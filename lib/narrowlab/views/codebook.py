@@ -1,5 +1,6 @@
 """The report of the codebook study."""
 
+import re
 from statistics import fmean
 
 import plotly.graph_objects as go
@@ -19,6 +20,15 @@ QUESTION = "Is packed faster than unpacked?"
 PACKED, DECODING = "packed", "decode_each_call"
 WEIGHTS: Labels = {"pass": "quantize"}  # the mode of the rows that judge formats, not kernels
 CASE_COLUMNS = [Column("Bits"), Column("Rows")]
+FAMILIES = {  # each with the names of its formats, its marker, and the format that lends its colour
+    "Codebook": (r"codebook\d", "circle", "codebook4"),
+    "Codebook, a4": (r"codebook\da4", "circle-open", "codebook4a4"),
+    "ConvRot integers": (r"convrot(8|int\d)", "square", "convrot8"),
+    "Ternary": ("convrotbitnet", "diamond", "convrotbitnet"),
+    "NVFP4": ("convrot4|w4a4|w4a16", "triangle-up", "fp8_row"),
+    "FP8": ("w8a8fp8", "triangle-down", "float8"),
+    "Other integers": (".*", "diamond-open", "convrotint4"),
+}
 
 
 def _eager(result: Result, contender: str | None = None, **amend: str) -> list[Row]:
@@ -40,7 +50,7 @@ def _gain(result: Result, row: Row) -> Ratio | None:
 
 def _rival(result: Result) -> str:
     names = [name for name in result.contenders if name in BASELINES.values()]
-    return f"the fastest of {', '.join(names)}" if len(names) > 1 else result.baseline
+    return f"{' or '.join(names)}, whichever is faster" if len(names) > 1 else result.baseline
 
 
 def _share(row: Row) -> float:
@@ -105,7 +115,7 @@ def _speedup(result: Result) -> Section:
     if mode.get("clock") == "device":
         views["The packed op, called from Python"] = _eager(result, PACKED, clock="wall")
     figure = charts.chart(
-        f"Speedup over the decoded weight in {_rival(result)}, higher is better",
+        f"Speedup over the decoded weight in {_rival(result)}; higher is better",
         {label: _bars(result, rows) for label, rows in views.items()},
         xaxis={"type": "category", "showgrid": False},
         yaxis={"ticksuffix": "×"},
@@ -125,10 +135,10 @@ def _rates(result: Result) -> Section:
         row.contender: (row.metrics["bits_per_weight"] or 0, row.metrics["weight_error"] or 0)
         for row in result.select(mode=WEIGHTS)
     }
-    families: dict[str, dict[str, tuple[float, float]]] = {}
+    families: dict[str, dict[str, tuple[float, float]]] = {family: {} for family in FAMILIES}
     for name, point in sorted(points.items(), key=lambda item: item[1]):
-        families.setdefault(_family(name), {})[name] = point
-    traces = [_curve(family, members) for family, members in families.items()]
+        families[_family(name)][name] = point
+    traces = [_curve(family, members) for family, members in families.items() if members]
     widths = [0.8, max((bits for bits, _ in points.values()), default=0) + 0.2]
     bound = go.Scatter(
         name="Bound, 2<sup>−bits</sup>",
@@ -164,27 +174,12 @@ def _rates(result: Result) -> Section:
     return Section("Error against bits", text, [figure, table])
 
 
-# Each family's title, marker, and the format whose colour it takes.
-FAMILIES = {
-    "Codebook": ("circle", "codebook4"),
-    "Codebook, a4": ("circle-open", "codebook4a4"),
-    "Rotated integers": ("square", "convrot8"),
-    "Other integers": ("diamond-open", "convrotint4"),
-    "NVFP4 and FP8": ("triangle-up", "fp8_row"),
-}
-
-
 def _family(name: str) -> str:
-    if name.startswith("codebook"):
-        return "Codebook, a4" if name.endswith("a4") else "Codebook"
-    if name.startswith("convrotint") or name == "convrot8":
-        return "Rotated integers"
-    is_float = name in ("convrot4", "w4a4", "w4a16", "w8a8fp8")
-    return "NVFP4 and FP8" if is_float else "Other integers"
+    return next(title for title, (names, _, _) in FAMILIES.items() if re.fullmatch(names, name))
 
 
 def _curve(family: str, members: dict[str, tuple[float, float]]) -> Trace:
-    symbol, like = FAMILIES[family]
+    _, symbol, like = FAMILIES[family]
     return go.Scatter(
         name=family,
         x=[bits for bits, _ in members.values()],

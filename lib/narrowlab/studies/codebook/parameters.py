@@ -32,7 +32,7 @@ class Parameters(parameters.Parameters):
             "out_features": 3072,
             "compile": False,
             "warmup": 1,
-            "iterations": 15,
+            "iterations": 9,
         },
         "smoke": {
             "bits": "2 4",
