@@ -9,7 +9,7 @@ from torch import nn
 import narrowlab as nl
 from narrowlab.formats.fusion import fusable_blocks
 from narrowlab.ops.dispatch import FallbackWarning, trace
-from support import error, same_state
+from support import error, same_state, tokens
 from zimage_support import transformer
 
 pytestmark = pytest.mark.filterwarnings("error::narrowlab.ops.dispatch.FallbackWarning")
@@ -102,6 +102,19 @@ def test_diffusers_still_finds_the_blocks_and_compiles_each_whole(device):
     with trace() as ran:
         assert torch.equal(step(model), expected)
     assert "gated_residual" in ran.chosen
+
+
+@pytest.mark.gpu
+def test_a_fused_block_replays_in_a_cuda_graph_on_new_input():
+    block = variant(transformer().to("cuda", torch.bfloat16), "convrot8", fuse=True).layers[0]
+    x, time = tokens(2, 96, 192, device="cuda"), tokens(2, 192, device="cuda")
+    inputs = x, None, torch.randn(2, 96, 32, dtype=torch.complex64, device="cuda"), time
+    block(*inputs)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = block(*inputs)
+    x.normal_()
+    graph.replay()
+    assert torch.equal(y, block(*inputs))
 
 
 def test_an_adapter_trains_through_the_unfused_block_and_then_runs_fused():
