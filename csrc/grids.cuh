@@ -14,12 +14,16 @@ struct Divisor {
   }
 };
 
-// Four values within ±127. Adding 1.5·2²³ rounds to even and leaves the integer in the low bits.
-__device__ inline u32 encode_int8(const float* values) {
+// Adding 1.5·2²³ rounds to even and leaves the integer in the low bits.
+constexpr float ROUNDER = 12582912.f;
+
+// Four values that are within ±127 once they are multiplied by `factor`.
+__device__ inline u32 encode_int8(const float* values, float factor = 1.f) {
   u32 bits[4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) bits[i] = __float_as_uint(__fadd_rn(values[i], 12582912.f));
-  return __byte_perm(__byte_perm(bits[0], bits[1], 0x40), __byte_perm(bits[2], bits[3], 0x40), 0x5410);
+  for (int i = 0; i < 4; ++i) bits[i] = __float_as_uint(__fmaf_rn(values[i], factor, ROUNDER));
+  return __byte_perm(__byte_perm(bits[0], bits[1], 0x40), __byte_perm(bits[2], bits[3], 0x40),
+                     0x5410);
 }
 
 __device__ inline u16 encode_e4m3(float low, float high) {
@@ -32,8 +36,14 @@ __device__ inline u16 encode_e4m3(float low, float high) {
 //
 // Times 2⁻¹⁴, E2M1's grid is the bottom of fp16's, and the code is bits 9 to 11. The factor is a
 // hair short and everything truncates, so an exact midpoint lands just below itself.
+// That is exact for 16-bit values. FULL_PRECISION ones can lie closer, and are divided first.
+template <bool FULL_PRECISION>
 __device__ inline u32 encode_e2m1(const float* values, float scale) {
-  const float factor = __fdividef(0x1.fffff4p-15f, scale);
+  const Divisor divide(scale);
+  const auto shrunk = [&](int i) {
+    return FULL_PRECISION ? __fmaf_rz(divide(values[i]), 0x1.fffffep-15f, 0.f)
+                          : __fmaf_rz(values[i], __fdividef(0x1.fffff4p-15f, scale), 0.f);
+  };
   u32 word = 0;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -42,8 +52,7 @@ __device__ inline u32 encode_e2m1(const float* values, float scale) {
         "cvt.rz.f16x2.f32 tiny, %1, %2;\n"
         "min.xorsign.abs.f16x2 %0, tiny, %3; }"  // saturates at 6
         : "=r"(pair)
-        : "f"(__fmaf_rz(values[i + 4], factor, 0.f)), "f"(__fmaf_rz(values[i], factor, 0.f)),
-          "r"(0x0E000E00u));
+        : "f"(shrunk(i + 4)), "f"(shrunk(i)), "r"(0x0E000E00u));
     pair += 0x01000100u;
     const u32 magnitudes = i < 3 ? pair >> (9 - 4 * i) : pair << 3;
     word |= (magnitudes & 0x00070007u << 4 * i) | (pair >> (12 - 4 * i) & 0x00080008u << 4 * i);

@@ -18,7 +18,10 @@ struct Barrier {
   u32 address;
 
   __device__ void reset(u32 arrivals) const {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" : : "r"(address), "r"(arrivals) : "memory");
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
+                 :
+                 : "r"(address), "r"(arrivals)
+                 : "memory");
   }
 
   __device__ void arrive_expecting(u32 bytes) const {
@@ -65,11 +68,6 @@ __device__ inline void load_box(u32 to, const TensorMap& map, int byte, int row,
   }
 }
 
-__device__ inline void prefetch_box(const TensorMap& map, int byte, int row) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];"
-               : : "l"(&map), "r"(byte), "r"(row));
-}
-
 // A warp sends off a box that it has written. What lies beyond the matrix is dropped.
 __device__ inline void store_box(const TensorMap& map, int byte, int row, u32 from) {
   asm volatile("fence.proxy.async.shared::cta;" : : : "memory");
@@ -91,5 +89,7 @@ __device__ inline void await_stores() {
 // Four 8×8 tiles of accumulator pairs. Each lane gives the address of one row of 16 bytes.
 __device__ inline void store_tiles(u32 address, const u32* pairs) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-               : : "r"(address), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+               :
+               : "r"(address), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
 }

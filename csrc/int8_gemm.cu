@@ -7,7 +7,7 @@
 //
 // Two things keep the tensor cores busy between tiles. Finished sums are only scaled and packed,
 // and leave in boxes during the first steps of the next tile. And the first warpgroup is given a
-// lead of LEAD steps, so that each of them packs while the other multiplies.
+// lead of one step, so that each of them packs while the other multiplies.
 //
 // K is a multiple of 16. With BOXED, y is 16-bit and N a multiple of 8. With a ROTATION above 1,
 // the rows of y are rounded and then rotated.
@@ -73,14 +73,9 @@ struct Tiles {
 __device__ inline void fetch(const Arguments& arguments) {
   const int a_part = blockIdx.x % CLUSTER_N * (TILE_M / CLUSTER_N);
   const int b_part = blockIdx.x % CLUSTER_M * (TILE_N / CLUSTER_M);
-  Tiles tiles(arguments);
   Stage stage;
-  bool more = tiles.next();
-  // The weights can be on their way while the activations are still being written.
-  for (int byte = 0; byte < min(arguments.k, WARM * STEP); byte += STEP)
-    prefetch_box(arguments.b, byte, tiles.column + b_part);
   await_previous_kernel();
-  for (; more; more = tiles.next())
+  for (Tiles tiles(arguments); tiles.next();)
     for (int byte = 0; byte < arguments.k; byte += STEP, stage.advance()) {
       stage.empty().wait(stage.parity ^ 1);
       stage.full().arrive_expecting(STAGE_BYTES);
@@ -108,11 +103,14 @@ struct Outbox {
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i)
-      token_scales[i] = arguments.a_scales[min(tile.row + 16 * warp + 8 * i + lane / 4, arguments.m - 1u)];
+      token_scales[i] =
+          arguments.a_scales[min(tile.row + 16 * warp + 8 * i + lane / 4, arguments.m - 1u)];
   }
 
   // Every thread needs a quarter of the channels. They borrow the room of a box.
-  __device__ Channel* shared_channels() const { return reinterpret_cast<Channel*>(memory + boxes_at); }
+  __device__ Channel* shared_channels() const {
+    return reinterpret_cast<Channel*>(memory + boxes_at);
+  }
 
   __device__ void share_scales() {
     await_stores<0>();
@@ -136,7 +134,8 @@ struct Outbox {
 #endif
 #pragma unroll
     for (int i = 0; i < SUMS; ++i) {
-      const int y_row = row + i / 2 % 2 * 8 + lane / 4, y_column = column + i / 4 * 8 + lane % 4 * 2 + i % 2;
+      const int y_row = row + i / 2 % 2 * 8 + lane / 4;
+      const int y_column = column + i / 4 * 8 + lane % 4 * 2 + i % 2;
       if (BOXED && i % 2) pairs[i / 2] = make_pair(values[i - 1], values[i]);
       if (!BOXED && y_row < arguments.m && y_column < arguments.n)
         store_output(arguments.y, u64(y_row) * arguments.n + y_column, values[i]);
@@ -149,7 +148,8 @@ struct Outbox {
     await_stores<1>();
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      store_tiles(buffer + lane % 16 * 128 + ((2 * i + lane / 16) ^ lane % 8) * 16, pairs + 16 * box + 4 * i);
+      store_tiles(buffer + lane % 16 * 128 + ((2 * i + lane / 16) ^ lane % 8) * 16,
+                  pairs + 16 * box + 4 * i);
     store_box(arguments.y_boxes, 2 * (column + 64 * box), row, buffer);
   }
 };
@@ -157,7 +157,7 @@ struct Outbox {
 __device__ inline void multiply(const Arguments& arguments, u32 warp) {
   const int steps = (arguments.k - 1) / STEP + 1, group = warp / 4;
   // On a short K, the first group could lap the second.
-  const bool staggers = LEAD && GROUPS == 2 && steps > STAGES + BOXES + LEAD;
+  const bool staggers = GROUPS == 2 && steps > STAGES + BOXES + 1;
   Outbox outbox{arguments, warp};
   Stage stage;
   Barrier last_read;
@@ -167,7 +167,8 @@ __device__ inline void multiply(const Arguments& arguments, u32 warp) {
   const auto start = [&](int step) {
     stage.full().wait(stage.parity);
     open_batch();
-    const u64 a = matrix_at(stage.buffer() + group * 64 * STEP), b = matrix_at(stage.buffer() + A_BYTES);
+    const u64 a = matrix_at(stage.buffer() + group * 64 * STEP);
+    const u64 b = matrix_at(stage.buffer() + A_BYTES);
 #pragma unroll
     for (int i = 0; i < STEP / 32; ++i) wgmma<TILE_N>(sums, a + 2 * i, b + 2 * i, step || i);
     close_batch();
@@ -189,7 +190,7 @@ __device__ inline void multiply(const Arguments& arguments, u32 warp) {
     outbox.load_scales(tile);
 #pragma unroll 1
     for (int step = BOXES; step < steps; ++step) {
-      if (staggers && group == 1 && step == steps - LEAD) asm volatile("bar.sync 1, 256;");
+      if (staggers && group == 1 && step == steps - 1) asm volatile("bar.sync 1, 256;");
       start(step);
     }
     if (staggers && group == 0) asm volatile("bar.arrive 1, 256;");

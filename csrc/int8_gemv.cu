@@ -8,8 +8,8 @@
 #include "streaming.cuh"
 
 struct Arguments {
-  Packed packed;
   const uint4* a;
+  Packed packed;
   const float *a_scales, *b_scales;
   const void* bias;
   void* y;
@@ -32,7 +32,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) int8_gemv(const Argumen
   int sums[PANELS][4] = {};
 #pragma unroll 1
   for (u32 first = warp * 4 * DEPTH; first < RUNS; first += WARPS * 4 * DEPTH) {
-    const auto inside = [&](int i) { return RUNS % (4 * DEPTH) == 0 || first + 4 * i + member < RUNS; };
+    const auto inside = [&](int i) {
+      return RUNS % (4 * DEPTH) == 0 || first + 4 * i + member < RUNS;
+    };
     const auto run = [&](int i) { return inside(i) ? first + 4 * i + member : 0; };
     Run weights[DEPTH][2];
 #pragma unroll
@@ -59,10 +61,12 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) int8_gemv(const Argumen
   __syncthreads();
 
   const u32 column = blockIdx.x * 16 + threadIdx.x % 16;
-  for (u32 token = threadIdx.x / 16; token < arguments.m && column < arguments.n; token += 2 * WARPS) {
+  for (u32 token = threadIdx.x / 16; token < arguments.m && column < arguments.n;
+       token += 2 * WARPS) {
     int sum = 0;
 #pragma unroll
     for (int from = 0; from < WARPS; ++from) sum += partial[from][token][threadIdx.x % 16];
-    store_output(arguments.y, u64(token) * arguments.n + column, channel(sum, arguments.a_scales[token]));
+    store_output(arguments.y, u64(token) * arguments.n + column,
+                 channel(sum, arguments.a_scales[token]));
   }
 }

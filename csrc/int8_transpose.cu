@@ -17,7 +17,8 @@ struct Arguments {
 __device__ inline float gain_of(const Arguments& arguments, u64 row) {
   if (arguments.scales[row] != 1.f) return arguments.scales[row];
   u32 any = 0;
-  for (u32 word = 0; word < arguments.k / 4; ++word) any |= arguments.matrix[row * (arguments.k / 4) + word];
+  for (u32 word = 0; word < arguments.k / 4; ++word)
+    any |= arguments.matrix[row * (arguments.k / 4) + word];
   return any ? 1.f : 0.f;
 }
 
@@ -42,6 +43,7 @@ extern "C" __global__ void __launch_bounds__(256) int8_transpose(const Arguments
       const u32 high = __byte_perm(words[i + 2], words[i + 3], byte / 2 ? 0x7362 : 0x5140);
       return __byte_perm(low, high, byte % 2 ? 0x7632 : 0x5410);
     };
-    arguments.transposed[((column + byte) * arguments.n + row) / 16] = {gather(0), gather(4), gather(8), gather(12)};
+    arguments.transposed[((column + byte) * arguments.n + row) / 16] = {gather(0), gather(4),
+                                                                        gather(8), gather(12)};
   }
 }

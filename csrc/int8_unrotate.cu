@@ -9,12 +9,14 @@ struct Arguments {
   void* weight;
 };
 
-extern "C" __global__ void __launch_bounds__((D + 1023) / 1024 * 32) int8_unrotate(const Arguments arguments) {
+extern "C" __global__ void __launch_bounds__((D + 1023) / 1024 * 32)
+    int8_unrotate(const Arguments arguments) {
   const u64 row = blockIdx.x;
   await_previous_kernel();
   Eight<INT8> codes[4];
 #pragma unroll
-  for (int run = 0; run < 4; ++run) codes[run].load(arguments.codes, row * D, column_before_rotation(run));
+  for (int run = 0; run < 4; ++run)
+    codes[run].load(arguments.codes, row * D, column_before_rotation(run));
   const float scale = arguments.scales[row];
 
   float values[32];

@@ -15,7 +15,9 @@ struct Arguments {
 
 extern "C" __global__ void __launch_bounds__(THREADS) modulation(const Arguments arguments) {
   const u32 line = blockIdx.x / PIECES, chunk = line % CHUNKS;
-  const auto column = [](int i) { return ((blockIdx.x % PIECES * DEPTH + i) * THREADS + threadIdx.x) * 8; };
+  const auto column = [](int i) {
+    return ((blockIdx.x % PIECES * DEPTH + i) * THREADS + threadIdx.x) * 8;
+  };
   Eight<PARAMETERS_TYPE> parameters[DEPTH];
   Eight<TABLE_TYPE> table[DEPTH];
   await_previous_kernel();

@@ -17,7 +17,8 @@ struct SpreadDigits {
 
   __device__ constexpr SpreadDigits() {
     for (int byte = 0; byte < 256; ++byte)
-      for (int place = 0, rest = byte; place < 5; ++place, rest /= 3) of[byte] |= rest % 3 << 2 * place;
+      for (int place = 0, rest = byte; place < 5; ++place, rest /= 3)
+        of[byte] |= rest % 3 << 2 * place;
   }
 };
 __device__ const SpreadDigits SPREAD_DIGITS;
@@ -51,7 +52,9 @@ struct Run {
 
   __device__ uint4 decode(u32 run) const {
     if constexpr (BITS == 8) {
-      const auto centred = [&](int i) { return OFFSET ? __vsub4(words[i], OFFSET * 0x01010101u) : words[i]; };
+      const auto centred = [&](int i) {
+        return OFFSET ? __vsub4(words[i], OFFSET * 0x01010101u) : words[i];
+      };
       return {centred(0), centred(1), centred(2), centred(3)};
     }
     u32 stream[WORDS + 1] = {};
@@ -62,11 +65,13 @@ struct Run {
       // A code planted in the fraction of a power of two reads as a number, with no conversion.
       const int first = i * BITS / 16 * 16, place = i * BITS - first;
       const u32 bits = __funnelshift_r(stream[first / 32], stream[first / 32 + 1], first % 32);
-      const float planted = __uint_as_float(masked_or(bits, (1 << BITS) - 1 << place, 150 - place << 23));
+      const float planted =
+          __uint_as_float(masked_or(bits, (1 << BITS) - 1 << place, 150 - place << 23));
       values[i] = planted - float((1 << 23 - place) + OFFSET);
       if (GROUP) values[i] = __fmul_rn(values[i], ratio);
     }
-    return {encode_int8(values), encode_int8(values + 4), encode_int8(values + 8), encode_int8(values + 12)};
+    return {encode_int8(values), encode_int8(values + 4), encode_int8(values + 8),
+            encode_int8(values + 12)};
   }
 
  private:
@@ -80,7 +85,8 @@ struct Run {
     } else {
 #pragma unroll
       for (int i = 0; i < WORDS; ++i)
-        stream[i] = __funnelshift_r(words[i], i + 1 < WORDS ? words[i + 1] : 0, run * BITS % 2 * 16);
+        stream[i] =
+            __funnelshift_r(words[i], i + 1 < WORDS ? words[i + 1] : 0, run * BITS % 2 * 16);
     }
   }
 };

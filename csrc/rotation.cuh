@@ -29,13 +29,11 @@ __device__ inline void rotate_digit(float (&values)[COUNT]) {
 
 // A warp rotates 1024 columns. Going in, a thread holds four runs of eight, and each eight lanes
 // cover a line of memory. Coming out, it holds two runs of sixteen: the product transposes.
-__device__ inline int column_before_rotation(int run) {
-  const u32 lane = threadIdx.x % 32;
-  return threadIdx.x / 8 * 256 + run * 64 + lane % 4 * 16 + lane / 4 % 2 * 8;
+__device__ inline int column_before_rotation(int run, u32 thread = threadIdx.x) {
+  return thread / 8 * 256 + run * 64 + thread % 4 * 16 + thread / 4 % 2 * 8;
 }
-__device__ inline int column_after_rotation(int run) {
-  const u32 lane = threadIdx.x % 32;
-  return threadIdx.x / 32 * 1024 + lane % 4 * 256 + run * 128 + lane / 4 * 16;
+__device__ inline int column_after_rotation(int run, u32 thread = threadIdx.x) {
+  return thread / 32 * 1024 + thread % 4 * 256 + run * 128 + thread % 32 / 4 * 16;
 }
 
 // Rounds `values` to 16 bits first.
@@ -74,7 +72,8 @@ __device__ inline void rotate_accumulators(float (&values)[COUNT]) {
   for (int first = 0; first < COUNT; first += 8) {
     u32 pairs[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) pairs[i] = make_pair(values[first + 2 * i], values[first + 2 * i + 1]);
+    for (int i = 0; i < 4; ++i)
+      pairs[i] = make_pair(values[first + 2 * i], values[first + 2 * i + 1]);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float sums[4] = {};

@@ -62,10 +62,7 @@ __device__ inline float larger(float a, float b) {
 
 // Every thread gets the same result. Each reduction of a kernel needs its own `partials`.
 template <int COUNT, class Combine>
-__device__ inline float reduce_block(float value, float (&partials)[COUNT], Combine combine) {
-#pragma unroll
-  for (int distance = 16; distance; distance /= 2)
-    value = combine(value, __shfl_xor_sync(~0u, value, distance));
+__device__ inline float across_warps(float value, float (&partials)[COUNT], Combine combine) {
   if (COUNT == 1) return value;
   if (threadIdx.x % 32 == 0) partials[threadIdx.x / 32] = value;
   __syncthreads();
@@ -73,4 +70,18 @@ __device__ inline float reduce_block(float value, float (&partials)[COUNT], Comb
 #pragma unroll
   for (int warp = 1; warp < COUNT; ++warp) value = combine(value, partials[warp]);
   return value;
+}
+
+template <int COUNT>
+__device__ inline float block_sum(float value, float (&partials)[COUNT]) {
+#pragma unroll
+  for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
+  return across_warps(value, partials, [](float a, float b) { return a + b; });
+}
+
+// Magnitudes are ordered like their bits, with NaN above them all.
+template <int COUNT>
+__device__ inline float block_largest(float magnitude, float (&partials)[COUNT]) {
+  const u32 bits = __reduce_max_sync(~0u, __float_as_uint(magnitude));
+  return across_warps(__uint_as_float(bits), partials, larger);
 }

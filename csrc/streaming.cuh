@@ -25,14 +25,8 @@ __device__ inline u32 load_two_bytes(const void* from) {
   return value;
 }
 
-// Starts bringing a multiple of 16 bytes into L2.
-__device__ inline void prefetch(const void* from, u32 bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(from), "r"(bytes));
-#endif
-}
-
-// From Hopper on, a kernel is launched while the previous one drains, and reads nothing before this.
+// From Hopper on, a kernel is launched while the previous one drains, and reads nothing before
+// this.
 __device__ inline void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" : : : "memory");

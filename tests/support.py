@@ -1,6 +1,8 @@
 """What several test files share."""
 
 import copy
+import subprocess
+import sys
 from pathlib import Path
 
 import torch
@@ -44,6 +46,12 @@ def same_state(a, b):
     return a.keys() == b.keys() and all(
         a[key].dtype == b[key].dtype and torch.equal(a[key].cpu(), b[key].cpu()) for key in a
     )
+
+
+def papermill(notebook, folder, *arguments, env=None):
+    command = [sys.executable, "-m", "papermill", notebook, folder / "out.ipynb"]
+    command += ["-p", "out", folder / "run", "-p", "preset", "smoke", *arguments]
+    return subprocess.run(command, cwd=ROOT / "notebooks", capture_output=True, text=True, env=env)
 
 
 class RowInt8:

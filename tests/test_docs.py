@@ -1,25 +1,37 @@
 import re
+from importlib import import_module
 
 import pytest
 
 from narrowlab.formats.registry import BY_NAME
-from narrowlab.studies import ffn, micro, vram_drift
+from narrowlab.studies import micro
+from narrowlab.views.report import STUDIES
 from support import ROOT
 
 DOCS = ROOT / "docs"
 
 
-def test_the_guide_to_a_format_of_your_own_runs():
+def run_examples(page):
     names = {}
-    for block in re.findall(r"```python\n(.*?)```", (DOCS / "extending.md").read_text(), re.S):
+    for block in re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.S):
         exec(block, names)
+    return names
+
+
+def test_the_guide_to_producers_runs():
+    assert run_examples("producers.md")["keys"].shape == (2, 64, 256)
+
+
+def test_the_guide_to_a_format_of_your_own_runs():
+    names = run_examples("extending.md")
     assert names["y"].shape == (4, 64)
     assert micro.Parameters.from_notebook(names).stored()["formats"] == ["convrot8", "my_int6"]
 
 
 def test_every_parameter_and_format_is_documented():
-    text = (DOCS / "notebooks.md").read_text() + (DOCS / "formats.md").read_text()
-    names = [name for study in (ffn, micro, vram_drift) for name in study.Parameters.model_fields]
+    text = "".join((DOCS / f"{page}.md").read_text() for page in ("notebooks", "formats", "images"))
+    studies = [import_module(f"narrowlab.studies.{name}") for name in STUDIES]
+    names = [name for study in studies for name in study.Parameters.model_fields]
     names += [name for name in BY_NAME if not re.fullmatch("convrotint[3-6]", name)]
     assert [name for name in names if f"`{name}`" not in text] == []
 

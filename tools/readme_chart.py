@@ -4,11 +4,11 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import plotly.graph_objects as go
 from playwright.sync_api import sync_playwright
 
 from narrowlab.results import store
 from narrowlab.views.report import draw
-from narrowlab.views.tables import Table
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -24,7 +24,7 @@ def main() -> None:
     ]
     report = draw(result)
     figure = report["speedup"].parts[0]
-    assert figure is not None and not isinstance(figure, Table)
+    assert isinstance(figure, go.Figure)
     subtitle = f"{result.environment['device']}, whole layer, device time, cold cache"
     figure.update_layout(title_subtitle_text=subtitle, margin_t=64, height=280)
     with tempfile.TemporaryDirectory() as scratch, sync_playwright() as driver:

@@ -1,10 +1,12 @@
 import json
+from importlib import import_module
 
 import pytest
 import torch
 
-from narrowlab.studies import ffn, micro, vram_drift
+from narrowlab.studies import micro, vram_drift
 from narrowlab.studies.parameters import ParameterError
+from narrowlab.views.report import STUDIES
 from support import ROOT, RowInt8
 
 
@@ -85,9 +87,9 @@ def test_only_names_that_papermill_alone_defined_are_refused():
         micro.Parameters.from_notebook({"_ih": [*history, "# Parameters\nsead = 1"], "sead": 1})
 
 
-@pytest.mark.parametrize("study", [micro, vram_drift, ffn])
-def test_the_notebook_lists_every_parameter_at_its_default_and_has_no_outputs(study):
-    path = ROOT / "notebooks" / f"{study.__name__.rpartition('.')[2]}.ipynb"
+@pytest.mark.parametrize("name", STUDIES)
+def test_the_notebook_lists_every_parameter_at_its_default_and_has_no_outputs(name):
+    study, path = import_module(f"narrowlab.studies.{name}"), ROOT / "notebooks" / f"{name}.ipynb"
     cells = json.loads(path.read_text())["cells"]
     (source,) = [cell["source"] for cell in cells if cell["metadata"].get("tags") == ["parameters"]]
     exec("".join(source), {}, defaults := {})

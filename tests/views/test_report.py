@@ -63,7 +63,7 @@ def test_reference_runs_draw_offline(path, tmp_path, open_offline):
     page = open_offline(report.path)
     assert report.result.complete and not report.warnings
     assert page.locator(".chart .main-svg .trace").count() > 10
-    assert page.locator(".chart").first.bounding_box()["y"] < 300
+    assert page.locator(".chart, narrowlab-wipe").first.bounding_box()["y"] < 300
 
 
 def test_text_stays_text_in_the_page_and_in_the_csv(tmp_path, open_offline):

@@ -19,7 +19,7 @@ class Codec(ABC):
 
     @property
     def packing(self) -> int | None:
-        """The `bits` of `packed_gemv`, if the operand is int8."""
+        """The `bits` of `packed_gemm`, if the operand is int8."""
         return None
 
     @abstractmethod

@@ -35,8 +35,10 @@ def multiply(
 ) -> Tensor:
     """The same as a matrix, for what a producer made."""
     refuse_gradient("a layer fed by a producer", bias)
-    stored, spec = list(tensors.values()), _spec(format, tensors)
-    return _call(_multiply, *x.tokens(), x.dtype, bias, stored, spec, n)
+    if torch.compiler.is_compiling():
+        stored, spec = list(tensors.values()), _spec(format, tensors)
+        return _call(_multiply, *x.tokens(), x.dtype, bias, stored, spec, n)
+    return _from_tokens(x.tokens(), format, tensors, bias, x.dtype, n)
 
 
 def decode(format: Format, tensors: Tensors, shape: Shape, dtype: torch.dtype) -> Tensor:
@@ -98,12 +100,21 @@ def _multiply(
     spec: str,
     n: int,
 ) -> Tensor:
-    if codes.shape[0] == 0:
-        return codes.new_empty((0, n), dtype=dtype)
-    format, tensors = _unpack(stored, spec)
-    with without_autocast(codes.device):
-        bias = None if bias is None else bias.contiguous()
-        return format.multiply(Tokens(codes, scales, block_scales), tensors, bias, dtype)
+    return _from_tokens(Tokens(codes, scales, block_scales), *_unpack(stored, spec), bias, dtype, n)
+
+
+def _from_tokens(
+    tokens: Tokens,
+    format: Format,
+    tensors: Tensors,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    n: int,
+) -> Tensor:
+    if tokens.codes.shape[0] == 0:
+        return tokens.codes.new_empty((0, n), dtype=dtype)
+    with without_autocast(tokens.codes.device):
+        return format.multiply(tokens, tensors, None if bias is None else bias.contiguous(), dtype)
 
 
 def _input_gradient(gradient: Tensor, stored: list[Tensor], spec: str, n: int, k: int) -> Tensor:

@@ -77,10 +77,8 @@ class QuantLinear(nn.Linear):
 
     def _multiply(self, x: Activations) -> Tensor:
         tensors, shape = self.tensors, x.shape
-        wanted, device = (
-            self.format.input_format(tensors, self._shape),
-            tensors[self._keys[0]].device,
-        )
+        wanted = self.format.input_format(tensors, self._shape)
+        device = tensors[self._keys[0]].device
         if wanted is None:
             raise ValueError(f"this {self.format.name} layer takes only floats, not {x.format}")
         if (x.format, shape[-1], x.device) != (wanted, self.in_features, device):
@@ -90,7 +88,7 @@ class QuantLinear(nn.Linear):
             )
         x.check()
         y = function.multiply(x, self.format, tensors, self.bias, self.out_features)
-        return y.view(*shape[:-1], self.out_features)
+        return y if len(shape) == 2 else y.view(*shape[:-1], self.out_features)
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]

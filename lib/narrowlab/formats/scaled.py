@@ -11,9 +11,10 @@ from narrowlab.formats.codecs import Codec
 from narrowlab.numerics import hadamard
 from narrowlab.ops.decode import scale_rows
 from narrowlab.ops.gemm import scaled_gemm
-from narrowlab.ops.gemv import MOST_TOKENS, packed_gemv
 from narrowlab.ops.gradient import float_gradient, int8_gradient
+from narrowlab.ops.int8_linear import int8_linear
 from narrowlab.ops.nvfp4_gemm import nvfp4_gemm
+from narrowlab.ops.packed_gemm import packed_gemm
 from narrowlab.ops.producers.activations import format_name
 from narrowlab.ops.tokens import Grid, Tokens, quantize_tokens
 
@@ -89,6 +90,9 @@ class Scaled(Format):
             weight = self._decode(tensors, shape, x.dtype)
             bias = None if bias is None else bias.to(x.dtype)
             return functional.linear(hadamard.rotate(x, block), weight, bias)
+        if bits := self.codec.packing:
+            packed = tensors["codes"], tensors.get("ratios"), bits, tensors["scales"]
+            return int8_linear(x, self.activations, block, *packed, bias)
         return self.multiply(quantize_tokens(x, self.activations, block), tensors, bias, x.dtype)
 
     def input_format(self, tensors: Tensors, shape: Shape) -> str | None:
@@ -99,14 +103,14 @@ class Scaled(Format):
     def multiply(
         self, tokens: Tokens, tensors: Tensors, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
-        codec, codes, (m, k) = self.codec, tensors["codes"], tokens.codes.shape
+        codec, codes = self.codec, tensors["codes"]
         scales = codec.scales(tensors)
         if self.activations == "nvfp4":
             return nvfp4_gemm(*tokens, codes, scales, tensors["block_scales"], bias, dtype)
-        if m <= MOST_TOKENS and k % 32 == 0 and codec.packing:
+        if codec.packing:
             packed = codes, tensors.get("ratios"), codec.packing
-            return packed_gemv(*tokens[:2], *packed, scales, bias, dtype)
-        operand = codec.operand(tensors, (codes.shape[0], k))
+            return packed_gemm(*tokens[:2], *packed, scales, bias, dtype)
+        operand = codec.operand(tensors, (codes.shape[0], tokens.codes.shape[1]))
         return scaled_gemm(*tokens[:2], operand, scales, bias, dtype)
 
     def input_gradient(self, gradient: Tensor, tensors: Tensors, shape: Shape) -> Tensor:

@@ -2,11 +2,15 @@
 
 import types
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from narrowlab.runtime.launch import Kernel
 
 Forward = Callable[[nn.Module, Tensor], Tensor]
 
@@ -33,6 +37,19 @@ class Products(TorchDispatchMode):
             operands = [argument for argument in args if isinstance(argument, Tensor)][:2]
             self.narrow |= all(operand.element_size() == 1 for operand in operands)
         return func(*args, **(kwargs or {}))
+
+
+def launches_of(call: Callable[[], object]) -> list[partial[None]]:
+    """Runs `call`. Each CUDA kernel of ours that it launched can then be launched again, bare."""
+    launch, launches = Kernel.launch, []
+
+    def recorded(*arguments: Any) -> None:
+        launches.append(partial(launch, *arguments))
+        launch(*arguments)
+
+    with patch.object(Kernel, "launch", recorded):
+        call()
+    return launches
 
 
 def eager(module: nn.Module, x: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 The names in `__all__` are public. Each function takes `impl=` and `out=`.
 """
 
+from narrowlab.ops.codebook.public import matmul_packed_weight, pack_indices, unpack_indices
 from narrowlab.ops.modulation.public import split_modulation
 from narrowlab.ops.producers.activations import Activations
 from narrowlab.ops.producers.public import FromFp8, FromTable, adaln, gelu, quantize, swiglu
@@ -17,9 +18,12 @@ __all__ = [
     "adaln",
     "dequantize_weight",
     "gelu",
+    "matmul_packed_weight",
+    "pack_indices",
     "quantize",
     "quantize_weight",
     "split_modulation",
     "swiglu",
+    "unpack_indices",
     "weight_only_linear",
 ]

@@ -111,7 +111,7 @@ class Kernel:
 
 
 @lru_cache(maxsize=4096)
-def tensor_map(index: int, pointer: int, rows: int, row_bytes: int, box_rows: int) -> bytes:
+def tensor_map(pointer: int, index: int, rows: int, row_bytes: int, box_rows: int) -> bytes:
     """Describes a matrix of bytes to Hopper's copy engine, on the GPU with that `index`.
 
     The engine moves boxes of `box_rows` by 128 bytes, swizzled as the tensor cores read them.

@@ -50,9 +50,11 @@ def gaussian_tokens(m: int, k: int, generator: torch.Generator, outliers: float)
 def product_flops(
     format: AnyFormat | None, forward_flops: float, is_training: bool
 ) -> dict[int, float]:
-    """By operand width. The input gradient is a 16-bit product of the same size."""
-    flops = {16: forward_flops * is_training}
-    bits = format.operand_bits if format else 16
+    """By operand width. The input gradient is a product of the same size."""
+    bits, backward_bits = (
+        (format.operand_bits, getattr(format, "gradient_bits", 16)) if format else (16, 16)
+    )
+    flops = {backward_bits: forward_flops * is_training}
     return flops | {bits: flops.get(bits, 0) + forward_flops}
 
 
@@ -162,6 +164,9 @@ class LayerCheck:
         with library_limits(self.format, "input gradient"):
             gradient = input_gradient(forward, self.layer, x, upstream)
         exact = upstream.float() @ decoded_weight(self.layer)
+        if getattr(self.format, "gradient_bits", 16) < 16:
+            with trace(reference_only=True):
+                exact = input_gradient(eager, self.layer, x, upstream)
         _within(gradient, exact, self._loose if self._is_opaque else KERNEL_TOLERANCE, "gradient")
         return relative_error(gradient, upstream @ self.dense.weight)
 

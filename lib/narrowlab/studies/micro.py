@@ -8,6 +8,7 @@ from pydantic import BeforeValidator
 from torch import nn
 
 from narrowlab.formats.storage import resident_bytes
+from narrowlab.measure import memory
 from narrowlab.measure.executed import Forward, compiled, eager
 from narrowlab.measure.timing import CACHE_MULTIPLE, Call, Copies
 from narrowlab.results.schema import CONTROL
@@ -26,6 +27,7 @@ SETS: dict[str, list[Problem]] = {
     "zimage": [(4128, 3840, 3840), (4128, 3840, 10240), (4128, 10240, 3840)],
     "smoke": [(64, 256, 256), (64, 256, 512)],  # small, since bf16 is very slow on an AVX2 CPU
 }
+INT8_BACKWARD = "+backward=int8"
 DEFAULT_M = {"full": 4096, "smoke": 64}  # for a K×N pair when M is not given
 
 
@@ -33,7 +35,8 @@ class Parameters(parameters.WithFormats):
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
         "full": {
             "shapes": "dit",
-            "formats": "convrot8 convrotint4 convrot4 fp8 fp8_row nvfp4_cutlass nvfp4_triton",
+            "formats": f"convrot8 convrot8{INT8_BACKWARD} convrotint4 convrot4 "
+            "fp8 fp8_row nvfp4_cutlass nvfp4_triton",
             "compile": True,
             "iterations": 30,
         },
@@ -87,7 +90,7 @@ def run(parameters: Parameters) -> Report:
     entries = [
         Entry(name, {"pass": kind, "compiled": is_compiled})
         for name in parameters.contenders
-        for kind in ["inference", "training"][: 1 + parameters.train]
+        for kind in _passes(name, parameters)
         for is_compiled in [False, True][: 1 + parameters.compile]
     ]
     entries.append(Entry(CONTROL, entries[0].mode))
@@ -96,6 +99,16 @@ def run(parameters: Parameters) -> Report:
         for m, k, n in parameters.problems
     ]
     return run_study("micro", parameters, cases)
+
+
+def _passes(name: str, parameters: Parameters) -> list[str]:
+    """A format that differs from another in its backward pass alone is entered only for that."""
+    if not parameters.train:
+        return ["inference"]
+    is_twin = (
+        name.endswith(INT8_BACKWARD) and name.removesuffix(INT8_BACKWARD) in parameters.contenders
+    )
+    return ["training"] if is_twin else ["inference", "training"]
 
 
 class OneLayer:
@@ -129,6 +142,9 @@ class OneLayer:
             with layers.library_limits(format, "whole-graph compilation"):
                 checked = verify(forward := compiled())
 
+        if memory.is_exact(device := self.x.device):
+            call = self._call(entry, forward, 0)
+            checked.metrics["call_bytes"] = memory.extra_peak_bytes(call, device)
         x_bytes, y_bytes = self.x.nbytes, self.upstream.nbytes
         checked.workload = Workload(
             partial(self._call, entry, forward),

@@ -56,7 +56,7 @@ def setup(result: Result) -> list[Table]:
 def _spell(value: Any, separator: str = ", ") -> str:
     if isinstance(value, list):
         return separator.join(_spell(item, "×") for item in value)
-    return "from the shapes" if value is None else str(value)
+    return "from the shapes or the model" if value is None else str(value)
 
 
 def warnings(result: Result) -> list[str]:
@@ -71,20 +71,19 @@ def warnings(result: Result) -> list[str]:
     return found
 
 
-def noise(result: Result) -> str:
-    """What the baseline scored against itself."""
+def noise(result: Result, twice: str | None = None) -> str:
+    """What the contender entered `twice`, by default the baseline, scored against itself."""
+    twice = twice or result.baseline
     by_mode: dict[str, list[tuple[Row, Row]]] = defaultdict(list)
     for row in result.select(CONTROL):
         by_mode[mode_label(row.mode)] += [
-            (base, row) for base in result.select(result.baseline, row.case, row.mode)
+            (base, row) for base in result.select(twice, row.case, row.mode)
         ]
     pairs = next((pairs for _, pairs in sorted(by_mode.items()) if pairs), None)
     if not pairs:
         return ""
     value, low, high = geomean_speedup(pairs)
-    return (
-        f"As a control, {result.baseline} against itself gives {value:.3f}× ({low:.3f}–{high:.3f})."
-    )
+    return f"As a control, {twice} against itself gives {value:.3f}× ({low:.3f}–{high:.3f})."
 
 
 def not_measured(result: Result) -> Section:
@@ -115,9 +114,11 @@ def _extent(rows: list[Row]) -> str:
     return "; ".join(filter(None, [mode_label(shared), few(cases, 1)]))
 
 
-def timings(result: Result, rival: str | None = None) -> Section:
-    def against(row: Row, over: str | None = None, **amend: bool) -> Ratio | None:
-        if (over or result.baseline, row.mode | amend) == (row.contender, row.mode):
+def timings(result: Result, rival: str | None = None, baseline: str | None = None) -> Section:
+    baseline = baseline or result.baseline
+
+    def against(row: Row, over: str = baseline, **amend: bool) -> Ratio | None:
+        if (over, row.mode | amend) == (row.contender, row.mode):
             return None
         return speedup(result, row.contender, row.mode, [row.case], over, dict(amend))
 
@@ -137,6 +138,7 @@ def timings(result: Result, rival: str | None = None) -> Section:
             against(row, compiled=False),
             against(row, compiled=True) if row.mode.get("compiled") else None,
             against(row, rival) if rival else None,
+            row.metrics.get("call_bytes"),
             row.metrics.get("rel_error"),
             row.metrics.get("gradient_error"),
             (row.impl or "") + (" (emulated)" if row.emulated else ""),
@@ -148,7 +150,8 @@ def timings(result: Result, rival: str | None = None) -> Section:
         Column("Floor µs", fixed(1)),
         Column("Share of floor", percent),
         Column("TFLOP/s", lambda value: f"{value:,.4g}"),
-        *map(Column, (f"vs {result.baseline}", f"vs compiled {result.baseline}", f"vs {rival}")),
+        *map(Column, (f"vs {baseline}", f"vs compiled {baseline}", f"vs {rival}")),
+        Column("Memory of a call", size),
         Column("Output error", percent),
         Column("Gradient error", percent),
         *map(Column, ("Implementation", "Flags")),

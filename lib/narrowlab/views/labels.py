@@ -8,6 +8,17 @@ CLOCKS = {"device": "device time", "wall": "wall clock"}
 
 
 OPS = {"swiglu": "SwiGLU", "geglu": "GeGLU", "gelu": "GELU", "linear": "Linear"}
+PRODUCERS = {
+    "adaln_fp8": "AdaLN→FP8",
+    "layernorm_fp8": "LayerNorm→FP8",
+    "adaln_nvfp4": "AdaLN→NVFP4",
+    "adaln_int8": "AdaLN→rotated int8",
+    "table_bf16": "Table→16 bits",
+    "table_nvfp4": "Table→NVFP4",
+    "six_way": "Six-way modulation",
+    "adaln_gemm": "AdaLN + one layer",
+    "adaln_qkv": "AdaLN + Q, K, V",
+}
 
 
 def shape_label(case: Labels) -> str:
@@ -15,6 +26,8 @@ def shape_label(case: Labels) -> str:
 
 
 def case_label(case: Labels) -> str:
+    if "producer" in case:
+        return f"{PRODUCERS[str(case['producer'])]} {case['rows']}×{case['dim']}"
     if "op" in case:
         return f"W{case['bits']} {OPS[str(case['op'])]} {case['M']}×{shape_label(case)}"
     if {"M", "K", "N"} <= case.keys():

@@ -10,36 +10,59 @@ from narrowlab.numerics.sizes import ceil_div
 from narrowlab.ops.decode.reference import TERNARY
 from narrowlab.runtime.launch import Kernel, address
 
-ARGUMENTS = struct.Struct("3PI4x")
+ARGUMENTS = struct.Struct("3P2I")
 RUN = 16
-THREADS, DEPTH = 256, 4  # chosen on an H100
+THREADS, DEPTH = 256, 4
+
+Packing = tuple[int, bool, int]  # the bits or TERNARY, whether it is plain int8, and groups a row
 
 
-def packing_defines(k: int, bits: int, is_signed: bool, groups: int) -> dict[str, int | str]:
+def packing_of(codes: Tensor, ratios: Tensor | None, bits: int) -> Packing:
+    return bits, codes.dtype == torch.int8, 0 if ratios is None else ratios.shape[1]
+
+
+def packing_defines(k: int, packing: Packing) -> dict[str, int | str]:
     """For packed_ints.cuh."""
+    bits, is_plain, groups = packing
     width = 2 if bits == TERNARY else bits
     return {
-        "BF16": 1,
         "K": k,
         "BITS": width,
-        "OFFSET": 0 if is_signed else 2 ** (width - 1) - 1,
+        "OFFSET": 0 if is_plain else 2 ** (width - 1) - 1,
         "TERNARY": int(bits == TERNARY),
         "GROUP": groups and k // groups,
     }
 
 
+def defines(k: int, packing: Packing) -> dict[str, int | str]:
+    return packing_defines(k, packing) | {"BF16": 1, "THREADS": THREADS, "DEPTH": DEPTH}
+
+
 @cache
-def _kernel(device: torch.device, k: int, bits: int, groups: int) -> Kernel:
-    defines = packing_defines(k, bits, False, groups) | {"THREADS": THREADS, "DEPTH": DEPTH}
-    return Kernel("int8_unpack", defines, device, THREADS, overlaps=True)
+def _kernel(device: torch.device, k: int, packing: Packing) -> Kernel:
+    return Kernel("int8_unpack", defines(k, packing), device, THREADS, overlaps=True)
+
+
+class Launch:
+    """All of a launch but the addresses.
+
+    `is_beside` promises that the kernel before it is our quantizer, which shares no memory with it.
+    """
+
+    def __init__(
+        self, n: int, k: int, device: torch.device, packing: Packing, is_beside: bool = False
+    ) -> None:
+        self.kernel, self.rest = _kernel(device, k, packing), (n * k // RUN, is_beside)
+        self.blocks = ceil_div(n * k // RUN, THREADS * DEPTH)
+
+    def __call__(self, packed: int, ratios: int, out: int) -> None:
+        self.kernel.launch(self.blocks, 1, ARGUMENTS.pack(packed, ratios, out, *self.rest))
 
 
 def _unpack(packed: Tensor, ratios: Tensor | None, bits: int, k: int) -> Tensor:
     n, device = packed.shape[0], packed.device
-    codes, runs = torch.empty(n, k, dtype=torch.int8, device=device), n * k // RUN
-    kernel = _kernel(device, k, bits, 0 if ratios is None else ratios.shape[1])
-    arguments = ARGUMENTS.pack(packed.data_ptr(), address(ratios), codes.data_ptr(), runs)
-    kernel.launch(ceil_div(runs, THREADS * DEPTH), 1, arguments)
+    codes = torch.empty(n, k, dtype=torch.int8, device=device)
+    Launch(n, k, device, packing_of(packed, ratios, bits))(*map(address, (packed, ratios, codes)))
     return codes
 
 

@@ -1,7 +1,6 @@
 """Launching `csrc/int8_gemm.cu`, with the tile that suits the shape."""
 
 import struct
-from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from narrowlab.runtime.launch import TENSOR_MAP_BYTES, Kernel, address, tensor_m
 # `Arguments`: three tensor maps, four pointers, four sizes, and padding to their alignment.
 ARGUMENTS = struct.Struct(f"{TENSOR_MAP_BYTES}s" * 3 + "4P4i16x")
 SHARED_BYTES = 227 << 10
+BAND_BYTES = 12 << 20  # of a, which should stay in L2 while b goes by
 STEP, BOX_ROWS, BOX_BYTES = 128, 16, 2048
 
 
@@ -23,16 +23,10 @@ class Tile(NamedTuple):
     n: int
     cluster_m: int = 1
     cluster_n: int = 1
-    lead: int = 1
-    warm: int = 4
-    band: int = 16
 
     @property
     def stages(self) -> int:
-        return min(
-            8,
-            (SHARED_BYTES - self.shared_bytes(0)) // (self.shared_bytes(1) - self.shared_bytes(0)),
-        )
+        return next(count for count in range(8, 0, -1) if self.shared_bytes(count) <= SHARED_BYTES)
 
     def shared_bytes(self, stages: int) -> int:
         return stages * ((self.m + self.n) * STEP + 16) + self.m // BOX_ROWS * 2 * BOX_BYTES
@@ -43,15 +37,14 @@ class Tile(NamedTuple):
 
 
 TILES = (
-    Tile(128, 256, cluster_m=2),
-    Tile(128, 256, cluster_n=2),
-    Tile(128, 256),
-    Tile(128, 192, cluster_m=2),
-    Tile(128, 192, cluster_n=2),
-    Tile(128, 128),
+    Tile(64, 64),
     Tile(128, 64),
     Tile(64, 128),
-    Tile(64, 64),
+    Tile(128, 128, cluster_m=2),
+    Tile(128, 192, cluster_m=2),
+    Tile(128, 192, cluster_n=2),
+    Tile(128, 256, cluster_m=2),
+    Tile(128, 256, cluster_n=2),
 )
 
 
@@ -60,7 +53,9 @@ def choose_tile(m: int, n: int, rotation: int, sms: int) -> Tile:
 
     def cycles(tile: Tile) -> float:
         fetched = (tile.m / tile.cluster_n + tile.n / tile.cluster_m) * STEP
-        return ceil_div(tile.blocks(m, n), sms) * (tile.m * tile.n / 32 + fetched / 200)
+        # Arithmetic or L2 sets the pace, and each byte also costs power, and so clock speed.
+        step = max(tile.m * tile.n / 32, fetched / 48) + fetched / 200
+        return ceil_div(tile.blocks(m, n), sms) * step
 
     return min((tile for tile in TILES if tile.n % rotation == 0), key=cycles)
 
@@ -74,8 +69,6 @@ def defines(
         "CLUSTER_M": tile.cluster_m,
         "CLUSTER_N": tile.cluster_n,
         "STAGES": tile.stages,
-        "LEAD": tile.lead,
-        "WARM": tile.warm,
         "BOXED": int(is_boxed),
         "ROTATION": rotation,
     }
@@ -92,34 +85,43 @@ def _kernel(device: torch.device, tile: Tile, *defines: tuple[str, int | str]) -
     return Kernel("int8_gemm", dict(defines), device, threads, True, shared_bytes)
 
 
-@lru_cache(maxsize=1024)
-def _launcher(
-    a_shape: torch.Size,
-    n: int,
-    device: torch.device,
-    dtype: torch.dtype,
-    bias_dtype: torch.dtype | None,
-    rotation: int,
-    tile: Tile | None,
-) -> Callable[..., None]:
-    (m, k), index, sms = a_shape, device.index, multiprocessors(device)
-    tile = tile or choose_tile(m, n, rotation, sms)
-    is_boxed = dtype.itemsize == 2 and n % 8 == 0
-    kernel = _kernel(device, tile, *defines(tile, dtype, bias_dtype, is_boxed, rotation).items())
-    blocks = min(tile.blocks(m, n), sms - sms % 2)
-    a_rows, b_rows, band = (
-        tile.m // tile.cluster_n,
-        tile.n // tile.cluster_m,
-        tile.band // tile.cluster_m,
-    )
+class Launch:
+    """All of a launch but the addresses."""
 
-    def launch(a: int, b: int, a_scales: int, b_scales: int, bias: int, y: int) -> None:
-        a_map, b_map = tensor_map(index, a, m, k, a_rows), tensor_map(index, b, n, k, b_rows)
-        y_map = tensor_map(index, y, m, 2 * n, BOX_ROWS) if is_boxed else b""
-        pointers = a_scales, b_scales, bias, y
-        kernel.launch(blocks, 1, ARGUMENTS.pack(a_map, b_map, y_map, *pointers, m, n, k, band))
+    def __init__(
+        self,
+        m: int,
+        k: int,
+        n: int,
+        device: torch.device,
+        dtype: torch.dtype,
+        bias_dtype: torch.dtype | None,
+        tile: Tile | None = None,
+        rotation: int = 1,
+    ) -> None:
+        sms = multiprocessors(device)
+        tile = tile or choose_tile(m, n, rotation, sms)
+        is_boxed = dtype.itemsize == 2 and n % 8 == 0
+        chosen = defines(tile, dtype, bias_dtype, is_boxed, rotation)
+        self.kernel = _kernel(device, tile, *chosen.items())
+        self.blocks = min(tile.blocks(m, n), sms - sms % 2)
+        self.a = device.index, m, k, tile.m // tile.cluster_n
+        self.b = device.index, n, k, tile.n // tile.cluster_m
+        self.y = (device.index, m, 2 * n, BOX_ROWS) if is_boxed else None
+        band_rows = min(max(BAND_BYTES // k, 1024), 2048)
+        self.sizes = m, n, k, ceil_div(band_rows, tile.m * tile.cluster_m)
 
-    return launch
+    def __call__(self, a: int, b: int, a_scales: int, b_scales: int, bias: int, y: int) -> None:
+        maps = (
+            tensor_map(a, *self.a),
+            tensor_map(b, *self.b),
+            tensor_map(y, *self.y) if self.y else b"",
+        )
+        arguments = ARGUMENTS.pack(*maps, a_scales, b_scales, bias, y, *self.sizes)
+        self.kernel.launch(self.blocks, 1, arguments)
+
+
+_launch = lru_cache(maxsize=1024)(Launch)
 
 
 def scaled_gemm(
@@ -133,17 +135,8 @@ def scaled_gemm(
     tile: Tile | None = None,
 ) -> Tensor:
     """Beyond the op, this can do without `b_scales`, and rotate the rows of its result."""
-    shape, n, device = a.shape, b.shape[0], a.device
-    y = torch.empty(shape[0], n, dtype=dtype, device=device)
-    launch = _launcher(
-        shape, n, device, dtype, None if bias is None else bias.dtype, rotation, tile
-    )
-    launch(
-        a.data_ptr(),
-        b.data_ptr(),
-        a_scales.data_ptr(),
-        address(b_scales),
-        address(bias),
-        y.data_ptr(),
-    )
+    (m, k), n, device = a.shape, b.shape[0], a.device
+    y = torch.empty(m, n, dtype=dtype, device=device)
+    launch = _launch(m, k, n, device, dtype, None if bias is None else bias.dtype, tile, rotation)
+    launch(*map(address, (a, b, a_scales, b_scales, bias, y)))
     return y

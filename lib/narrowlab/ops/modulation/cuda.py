@@ -1,13 +1,14 @@
 """Launching `csrc/modulation.cu`."""
 
 import struct
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from narrowlab.numerics.sizes import ceil_div
-from narrowlab.runtime.launch import Kernel, aligned, type_name
+from narrowlab.runtime.launch import Kernel, address, aligned, type_name
 
 ARGUMENTS = struct.Struct("3PQ")
 DEPTH = 1
@@ -38,11 +39,22 @@ def _kernel(device: torch.device, shape: torch.Size, *dtypes: torch.dtype) -> tu
     return kernel, ceil_div(shape[1], 8 * DEPTH * threads)
 
 
+def prepare(
+    parameters: Tensor, table: Tensor, out: Tensor
+) -> tuple[Callable[..., None], list[Tensor]]:
+    """A launch that takes three addresses, and its inputs, which are copies where need be."""
+    kernel, pieces = _kernel(out.device, table.shape, parameters.dtype, table.dtype, out.dtype)
+    rows = out.numel() // table.numel()
+    blocks = rows * table.shape[0] * pieces
+
+    def launch(pointers: Iterable[int]) -> None:
+        kernel.launch(blocks, 1, ARGUMENTS.pack(*pointers, rows))
+
+    return launch, [aligned(parameters), aligned(table)]
+
+
 def add_table(parameters: Tensor, table: Tensor, out: Tensor) -> Tensor:
-    parameters, table, shape = aligned(parameters), aligned(table), table.shape
+    launch, inputs = prepare(parameters, table, out)
     target = torch.empty_like(out) if out.data_ptr() % 16 else out
-    kernel, pieces = _kernel(out.device, shape, parameters.dtype, table.dtype, out.dtype)
-    lines = out.numel() // shape[1]
-    pointers = parameters.data_ptr(), table.data_ptr(), target.data_ptr()
-    kernel.launch(lines * pieces, 1, ARGUMENTS.pack(*pointers, lines // shape[0]))
+    launch(map(address, (*inputs, target)))
     return out if target is out else out.copy_(target)

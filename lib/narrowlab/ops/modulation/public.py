@@ -1,11 +1,14 @@
 """Six-way modulation as users call it."""
 
+from operator import itemgetter
+
 import torch
 from torch import Tensor
 
 from narrowlab.ops.arguments import expect, expect_apart, expect_floats, refuse_gradient
-from narrowlab.ops.modulation import add_table
+from narrowlab.ops.modulation import add_table, cuda
 from narrowlab.ops.opaque import register
+from narrowlab.ops.shortcuts import Launched, Shortcuts
 
 
 def split_modulation(
@@ -20,6 +23,13 @@ def split_modulation(
 
     The result is (chunks, ..., D), and so unpacks into contiguous tensors: `a, b, c, d, e, f = …`.
     """
+    return _shortcuts.run((parameters, table), (dtype, impl), out)
+
+
+def _checked(
+    inputs: tuple[Tensor, Tensor], options: tuple[torch.dtype, str], out: Tensor | None
+) -> tuple[Tensor, Launched | None]:
+    (parameters, table), (dtype, impl) = inputs, options
     expect_floats("parameters", parameters, parameters)
     expect_floats("table", table, parameters)
     if table.ndim != 2 or parameters.shape[-2:] != table.shape:
@@ -36,8 +46,14 @@ def split_modulation(
         refuse_gradient("split_modulation", out)
     if torch.compiler.is_compiling():
         result = torch.ops.narrowlab.modulation(parameters, table, dtype, impl)
-        return result if out is None else out.copy_(result)
-    return _fill(parameters, table, _empty(parameters, table, dtype) if out is None else out, impl)
+        return result if out is None else out.copy_(result), None
+    out = _fill(parameters, table, _empty(parameters, table, dtype) if out is None else out, impl)
+    if out.numel() and impl != "reference" and add_table.choose(*inputs, out).name == "cuda":
+        return out, Launched(*cuda.prepare(*inputs, out), [out], itemgetter(0))
+    return out, None
+
+
+_shortcuts = Shortcuts(_checked)
 
 
 def _shape(parameters: Tensor) -> tuple[int, ...]:

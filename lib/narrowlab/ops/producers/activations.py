@@ -41,8 +41,8 @@ class Activations(NamedTuple):
 
     @property
     def shape(self) -> torch.Size:
-        width = self.codes.shape[-1] * (1 if self.block_scales is None else 2)
-        return torch.Size([*self.codes.shape[:-1], width])
+        shape = self.codes.shape
+        return shape if self.block_scales is None else torch.Size([*shape[:-1], 2 * shape[-1]])
 
     @property
     def device(self) -> torch.device:
@@ -62,10 +62,12 @@ class Activations(NamedTuple):
 
     def tokens(self) -> Tokens:
         """As a contiguous matrix, with block scales in plain rows."""
-        codes, blocks = self.codes.reshape(-1, self.codes.shape[-1]), self.block_scales
+        codes, scales, blocks = self[:3]
+        if codes.ndim != 2:
+            codes, scales = codes.reshape(-1, codes.shape[-1]), scales.reshape(-1)
         if blocks is not None:
             blocks = unswizzle(blocks, codes.shape[0], self.shape[-1] // nvfp4.BLOCK)
-        return Tokens(codes.contiguous(), self.scales.reshape(-1).contiguous(), blocks)
+        return Tokens(codes.contiguous(), scales.contiguous(), blocks)
 
     def dequantize(self) -> Tensor:
         """The fp32 values that the codes stand for, with any rotation undone."""

@@ -23,8 +23,9 @@ class Options(NamedTuple):
     eps: float
     out_format: str | None
     act_scale: float | str | None
-    scale_index: int | None
-    shift_index: int | None
+    impl: str
+    scale_index: int | None = None
+    shift_index: int | None = None
 
 
 def format_of(options: Options) -> str | None:
@@ -78,14 +79,15 @@ def operands_of(x: Tensor, given: Operands, options: Options) -> Operands:
                 f"up must have the gate's shape {tuple(x.shape)}, not {tuple(up.shape)}"
             )
         up = up.reshape(-1, x.shape[-1])
-    return Operands(
-        up,
-        _vector("weight", given.weight, x),
-        *_term("scale", given.scale, given.scale_table, given.scale_factor, options.scale_index, x),
-        *_term("shift", given.shift, given.shift_table, given.shift_factor, options.shift_index, x),
-        _vector("inv_s", given.gains, x),
-        None if given.given_scale is None else _scalar("act_scale", given.given_scale, x),
+    scale = _term(
+        "scale", given.scale, given.scale_table, given.scale_factor, options.scale_index, x
     )
+    shift = _term(
+        "shift", given.shift, given.shift_table, given.shift_factor, options.shift_index, x
+    )
+    weight, gains = _vector("weight", given.weight, x), _vector("inv_s", given.gains, x)
+    act_scale = None if given.given_scale is None else _scalar("act_scale", given.given_scale, x)
+    return Operands(up, weight, scale[0], shift[0], gains, act_scale, *scale[1:], *shift[1:])
 
 
 def _vector(name: str, tensor: Tensor | None, x: Tensor) -> Tensor | None:

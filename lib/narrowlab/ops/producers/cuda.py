@@ -16,7 +16,7 @@ from narrowlab.runtime.launch import Kernel, aligned, type_name
 
 INPUTS = ("x", *Operands._fields)
 SCALARS = ("scale_factor", "shift_factor", "given_scale")
-SIZES = struct.Struct("2QQI4xQI4xIff4x")  # `Arguments` in producers.cu, after its pointers
+SIZES = struct.Struct("2QQI4xQI4xIff4x")  # `Arguments` in producers_input.cuh, after its pointers
 
 
 class Input(NamedTuple):
@@ -29,20 +29,27 @@ Inputs = dict[str, Input]
 
 
 def tuning(d: int, inputs: Inputs, recipe: Recipe, sms: int) -> dict[str, int]:
-    """Chosen on an H100."""
-    is_few = inputs["x"].rows <= 4 * sms
-    vectors = 1 if is_few and recipe.grid != "nvfp4" else 2
-    while vectors < 4 and (recipe.rotation > 1 or d > 256 * vectors * (32 if is_few else 16)):
-        vectors *= 2
+    """Chosen on an H100 and an H200."""
+    parameters = [one for name, one in inputs.items() if name not in ("x", "up", *SCALARS)]
+    is_few, is_per_token = inputs["x"].rows <= 4 * sms, any(one.rows > sms for one in parameters)
+    # Where nothing else hides the latency of the parameters, they are loaded along with x.
+    early = (is_few or is_per_token) and d <= 8192
+    vectors = 2 if early and recipe.rotation == 1 else 4
+    registers = 128 if early else 56 if not parameters else 72 if recipe.rotation > 1 else 80
     warps = ceil_div(d, 256 * vectors)
-    early = is_few and warps <= 16
+    fitting = 512 // ceil_div(warps, 4) // 8 * 8  # each of four schedulers has 512 for a lane
     return {
         "VECTORS": vectors,
         "WARPS": warps,
-        "REGISTERS": 128 if early else 64,
+        "REGISTERS": min(registers, fitting),
         "EARLY": int(early),
-        "AHEAD": 0,
     }
+
+
+def _sharing(term: Input | None, rows: int) -> str:
+    if term is None or term.rows == 1:
+        return "BY_ALL"
+    return "BY_NONE" if term.rows == rows else "BY_SOME"
 
 
 def defines(d: int, inputs: Inputs, recipe: Recipe, sms: int, leads: bool) -> dict[str, int | str]:
@@ -61,6 +68,8 @@ def defines(d: int, inputs: Inputs, recipe: Recipe, sms: int, leads: bool) -> di
         "STATIC": int(recipe.row_scale is not None),
         "SWIZZLED": int(recipe.grid == "nvfp4" and not leads),
         "LEADS": int(leads),
+        "SCALE_SHARING": _sharing(inputs.get("scale"), inputs["x"].rows),
+        "SHIFT_SHARING": _sharing(inputs.get("shift"), inputs["x"].rows),
         **types,
         **tuning(d, inputs, recipe, sms),
     }
@@ -133,7 +142,7 @@ def produce(x: Tensor, operands: Operands, recipe: Recipe, out: Outputs) -> Outp
 
 
 @lru_cache(maxsize=1024)
-def _for_tokens(
+def tokens_launch(
     shape: torch.Size, dtype: torch.dtype, device: torch.device, grid: Grid, rotation: int
 ) -> Launch:
     (m, k), recipe = shape, Recipe("plain", 0.0, grid, rotation, None, dtype)
@@ -143,5 +152,5 @@ def _for_tokens(
 def quantize_tokens(x: Tensor, grid: Grid, rotation: int) -> Tokens:
     x, tokens = aligned(x), empty_tokens(x, grid)
     pointers = [tensor.data_ptr() for tensor in (x, *tokens) if tensor is not None]
-    _for_tokens(x.shape, x.dtype, x.device, grid, rotation)(pointers)
+    tokens_launch(x.shape, x.dtype, x.device, grid, rotation)(pointers)
     return tokens

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from narrowlab.ops.producers.calls import Produced, run
+from narrowlab.ops.producers.calls import Produced, shortcuts
 
 
 class FromTable(NamedTuple):
@@ -35,8 +35,6 @@ class FromFp8(NamedTuple):
 
 Modulation = Tensor | FromTable | FromFp8 | None
 ActScale = Tensor | float | str | None
-
-_UNMODULATED = (None,) * 7
 
 
 def adaln(
@@ -59,11 +57,18 @@ def adaln(
     """
     if norm not in ("layer", "rms"):
         raise ValueError(f'norm must be "layer" or "rms", not {norm!r}')
-    scale_parts, scale_index = _parts(scale)
-    shift_parts, shift_index = _parts(shift)
     given, fixed = (act_scale, None) if isinstance(act_scale, Tensor) else (None, act_scale)
-    tensors = x, None, weight, *scale_parts, *shift_parts, inv_s, given
-    return run(tensors, (norm, eps, out_format, fixed, scale_index, shift_index), out, impl)
+    if not (isinstance(scale, tuple) or isinstance(shift, tuple)):
+        options = norm, eps, out_format, fixed, impl
+        return shortcuts.run((x, None, weight, scale, shift, inv_s, given), options, out)
+    (scales, scale_extras, scale_index), (shifts, shift_extras, shift_index) = (
+        _parts(scale),
+        _parts(shift),
+    )
+    tensors = x, None, weight, scales, shifts, inv_s, given, *scale_extras, *shift_extras
+    return shortcuts.run(
+        tensors, (norm, eps, out_format, fixed, impl, scale_index, shift_index), out
+    )
 
 
 def gelu(
@@ -108,13 +113,13 @@ def quantize(
     return _unmodulated("plain", x, None, out_format, act_scale, inv_s, out, impl)
 
 
-def _parts(term: Modulation) -> tuple[tuple[Tensor | None, ...], int | None]:
-    """The values, their table and their factor; and the index."""
-    if type(term) is FromTable:
-        return (term.temb, term.table, None), term.index
-    if type(term) is FromFp8:
-        return (term.codes, None, term.factor), None
-    return (term, None, None), None  # type: ignore[return-value]
+def _parts(term: Modulation) -> tuple[Any, tuple[Tensor | None, Tensor | None], int | None]:
+    """The values, their table and factor, and the index."""
+    if isinstance(term, FromTable):
+        return term.temb, (term.table, None), term.index
+    if isinstance(term, FromFp8):
+        return term.codes, (None, term.factor), None
+    return term, (None, None), None
 
 
 def _unmodulated(
@@ -128,5 +133,5 @@ def _unmodulated(
     impl: str,
 ) -> Produced:
     given, fixed = (act_scale, None) if isinstance(act_scale, Tensor) else (None, act_scale)
-    tensors = x, up, *_UNMODULATED, inv_s, given
-    return run(tensors, (source, 0.0, out_format, fixed, None, None), out, impl)
+    tensors = x, up, None, None, None, inv_s, given
+    return shortcuts.run(tensors, (source, 0.0, out_format, fixed, impl), out)

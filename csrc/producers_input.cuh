@@ -1,0 +1,82 @@
+// The arguments of producers.cu, and which of their columns each thread reads and writes.
+#pragma once
+#include "rotation.cuh"
+#include "rows.cuh"
+
+enum Source { PLAIN, LAYER, RMS, GELU, SWIGLU };
+enum Sharing { BY_ALL, BY_SOME, BY_NONE };  // of a scale or shift, among the rows
+enum Grid { TO_FLOAT, TO_INT8, TO_INT4, TO_E4M3, TO_NVFP4 };
+
+constexpr int THREADS = 32 * WARPS, VALUES = 8 * VECTORS;
+constexpr int RUN = ROTATION > 1 || GRID == TO_NVFP4 ? 16 : 8;  // consecutive outputs of a thread
+
+// A scale or a shift is its values times `factor`, or plus `table`.
+struct TermExtras {
+  const void* table;
+  const float* factor;
+};
+
+struct TermRows {
+  u64 stride;
+  u32 repeat;  // how many rows of x share one of the term
+};
+
+struct Arguments {
+  const void *x, *up, *weight, *scale, *shift, *gains;
+  const float* given_scale;  // or null, for `fixed_scale`
+  TermExtras scale_extras, shift_extras;
+  void* codes;
+  float* scales;
+  u8* block_scales;
+  u64 x_stride, up_stride;
+  TermRows scale_rows, shift_rows;
+  u32 rows;
+  float eps, fixed_scale;
+};
+
+__device__ inline int output_column(int run, u32 thread = threadIdx.x) {
+  return ROTATION > 1 ? column_after_rotation(run, thread) : (run * THREADS + thread) * RUN;
+}
+
+__device__ inline int input_column(int vector, u32 thread = threadIdx.x) {
+  if (ROTATION > 1) return column_before_rotation(vector, thread);
+  return output_column(vector / (RUN / 8), thread) + vector % (RUN / 8) * 8;
+}
+
+// A thread's share of one operand's row.
+template <Type TYPE>
+struct Share {
+  Eight<TYPE> vectors[VECTORS];
+
+  __device__ void load(const void* tensor, u64 start = 0) {
+    int first = input_column(0);
+    asm("" : "+r"(first));  // opaque, so that the loads share one address and differ by constants
+#pragma unroll
+    for (int i = 0; i < VECTORS; ++i) {
+      const int column = first + (input_column(i, 0) - input_column(0, 0));
+      __builtin_assume(THREADS * VALUES > D || column < D);
+      vectors[i].load(tensor, start, column);
+    }
+  }
+
+  __device__ float operator[](int i) const { return vectors[i / 8][i % 8]; }
+};
+
+template <Type TYPE, Type TABLE, Sharing SHARING>
+struct TermShare {
+  Share<TYPE> values;
+  Share<TABLE> table;
+  float factor;
+
+  __device__ void load(const void* term, const TermExtras& extras, const TermRows& rows) {
+    const u32 row = SHARING == BY_SOME ? blockIdx.x / rows.repeat : blockIdx.x;
+    values.load(term, SHARING == BY_ALL ? 0 : row * rows.stride);
+    table.load(extras.table);
+    if (TYPE == FLOAT8_E4M3FN) factor = *extras.factor;
+  }
+
+  __device__ float operator[](int i) const {
+    if (TYPE == FLOAT8_E4M3FN) return __fmul_rn(values[i], factor);
+    return TABLE == ABSENT ? values[i] : values[i] + table[i];
+  }
+};

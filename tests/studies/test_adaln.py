@@ -1,0 +1,49 @@
+import pytest
+import torch
+
+from narrowlab.results import store
+from narrowlab.studies import adaln
+from narrowlab.studies.adaln.bench import Bench
+from narrowlab.studies.adaln.parameters import Problem
+from narrowlab.studies.parameters import ParameterError
+from narrowlab.studies.runner import Entry, Wrong
+from support import papermill
+
+
+def test_the_full_study_has_its_own_sizes_unless_they_are_given():
+    assert len(adaln.Parameters.resolve(preset="full", device="cpu").problems) == 24
+    given = adaln.Parameters.resolve(preset="full", device="cpu", producers="SIX_WAY", rows="1k")
+    assert given.problems == [("six_way", 1024, 1536), ("six_way", 1024, 3072)]
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"producers": "adaln_fp9"}, "did you mean 'adaln_fp8'"),
+        ({"dim": 100}, "dim: .* nearest valid value is 96"),
+        ({"rows": 10**10}, r"rows: .* try rows=\d+"),
+    ],
+)
+def test_bad_parameters_are_named(given, message):
+    with pytest.raises(ParameterError, match=message):
+        adaln.Parameters.resolve(**given)
+
+
+def test_a_chain_that_computes_something_else_is_wrong():
+    bench = Bench(adaln.Parameters.resolve(device="cpu"), Problem("adaln_fp8", 8, 256))
+    assert 0.02 < bench.check(Entry("chain", {"compiled": False})).metrics["rel_error"] < 0.03
+    bench.producer.shift = torch.zeros(256)
+    with pytest.raises(Wrong, match="its error"):
+        bench.check(Entry("chain", {"compiled": False}))
+
+
+@pytest.mark.xdist_group("notebooks")
+def test_the_notebook_runs_and_its_report_works_offline(tmp_path, open_offline):
+    done = papermill("adaln.ipynb", tmp_path, "-p", "device", "cpu", "-p", "cache", "warm")
+    assert done.returncode == 0, done.stderr
+    result = store.read(tmp_path / "run")
+    assert len(result.select("fused")) == len(result.select("chain")) == 9
+    assert {row.contender for row in result.rows if row.status != "ok"} == {"raw launch"}
+    page = open_offline(tmp_path / "run" / "report.html")
+    assert page.locator(".chart:has(.trace)").count() == 2
+    assert "eager chain" in page.locator(".finding").inner_text()
