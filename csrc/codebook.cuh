@@ -42,7 +42,8 @@ __device__ inline u32 word_at(const u32* indices, Offset word) {
 
 // COUNT indices from the one at `first`, which ALIGNED promises to be a multiple of COUNT.
 // Whatever follows them fills the high bits.
-template <int COUNT, bool ALIGNED> __device__ inline u64 indices_at(const u32* indices, Offset first) {
+template <int COUNT, bool ALIGNED>
+__device__ inline u64 indices_at(const u32* indices, Offset first) {
   constexpr int WIDTH = COUNT * BITS, GRAIN = ALIGNED ? WIDTH & -WIDTH : BITS & -BITS;
   constexpr int REACH = WIDTH + (GRAIN < 32 ? 32 - GRAIN : 0);  // from the start of the first word
   const Offset word = first * BITS / 32;
@@ -52,7 +53,8 @@ template <int COUNT, bool ALIGNED> __device__ inline u64 indices_at(const u32* i
 #pragma unroll
   for (int i = 0; 32 * i < REACH; ++i) words[i] = word_at(indices, word + i);
   const u32 shift = first * BITS % 32;
-  return u64(__funnelshift_r(words[1], words[2], shift)) << 32 | __funnelshift_r(words[0], words[1], shift);
+  return u64(__funnelshift_r(words[1], words[2], shift)) << 32 |
+         __funnelshift_r(words[0], words[1], shift);
 }
 
 // Up to 32 centroids lie one in each lane, and a shuffle looks them up; so a whole warp must ask.

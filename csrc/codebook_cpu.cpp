@@ -132,15 +132,17 @@ template <int BITS, bool SCALED> class Weights {
   }
 
   void scale(Run& run, uint64_t row, uint64_t index) const {
-    const uint8_t* codes = problem.block_scales + 512 * (row / 128 * ceil_div(problem.k, 64) + index / 2) +
-                           row % 32 * 16 + row % 128 / 32 * 4 + index % 2 * 2;
+    const uint64_t tile = row / 128 * ceil_div(problem.k, 64) + index / 2;
+    const uint8_t* codes =
+        problem.block_scales + 512 * tile + row % 32 * 16 + row % 128 / 32 * 4 + index % 2 * 2;
     for (int i = 0; i < RUN_VECTORS; ++i) run[i] *= problem.scale_values[codes[i * LANES / 16]];
   }
 };
 
 // sums[token][row] += the products of up to COUNT tokens with a panel's rows.
 template <int COUNT>
-void multiply_tile(const Vector* x, int64_t tokens, const Vector* panel, int64_t vectors, float (*sums)[ROWS]) {
+void multiply_tile(const Vector* x, int64_t tokens, const Vector* panel, int64_t vectors,
+                   float (*sums)[ROWS]) {
   if constexpr (COUNT > 1)
     if (tokens < COUNT) return multiply_tile<COUNT - 1>(x, tokens, panel, vectors, sums);
   Vector tile[COUNT][ROWS] = {};
@@ -149,7 +151,8 @@ void multiply_tile(const Vector* x, int64_t tokens, const Vector* panel, int64_t
     for (int row = 0; row < ROWS; ++row) {
       const Vector weights = panel[row * PANEL_VECTORS + i];
 #pragma GCC unroll 6
-      for (int token = 0; token < COUNT; ++token) tile[token][row] += weights * x[token * PANEL_VECTORS + i];
+      for (int token = 0; token < COUNT; ++token)
+        tile[token][row] += weights * x[token * PANEL_VECTORS + i];
     }
 #pragma GCC unroll 6
   for (int token = 0; token < COUNT; ++token)
@@ -162,35 +165,40 @@ void finish(const Problem& problem, int64_t token, int64_t row, float sum) {
   problem.y.write(token * problem.n + row, 1, &value);
 }
 
-template <class Source> void write_weights(const Problem& problem, Source& weights, int64_t begin, int64_t end) {
+template <class Source>
+void write_weights(const Problem& problem, Source& weights, int64_t begin, int64_t end) {
   for (int64_t row = begin; row < end; ++row)
     for (int64_t first = 0; first < problem.k; first += PANEL_COLUMNS) {
       const int64_t columns = std::min(PANEL_COLUMNS, problem.k - first);
       Vector panel[PANEL_VECTORS];
       weights.decode(row, first, columns, panel);
       const float norm = problem.norms[row];
-      for (int64_t i = 0; i < ceil_div(columns, LANES); ++i) panel[i] = weights.in_order(panel[i]) * norm;
+      for (int64_t i = 0; i < ceil_div(columns, LANES); ++i)
+        panel[i] = weights.in_order(panel[i]) * norm;
       problem.y.write(row * problem.k + first, columns, panel);
     }
 }
 
-template <class Source> void multiply_one(const Problem& problem, Source& weights, int64_t begin, int64_t end) {
+template <class Source>
+void multiply_one(const Problem& problem, Source& weights, int64_t begin, int64_t end) {
   std::vector<Vector> x(ceil_div(problem.k, RUN) * RUN_VECTORS);
   weights.arrange(0, 0, problem.k, x.data());
   for (int64_t row = begin; row < end; ++row) {
     Run sums = {};
     for (int64_t first = 0; first < problem.k; first += PANEL_COLUMNS) {
       const Vector* part = x.data() + first / LANES;
-      weights.each_run(row, first, std::min(PANEL_COLUMNS, problem.k - first), [&](int64_t at, const Run& run) {
-        for (int i = 0; i < RUN_VECTORS; ++i) sums[i] += run[i] * part[at + i];
-      });
+      weights.each_run(row, first, std::min(PANEL_COLUMNS, problem.k - first),
+                       [&](int64_t at, const Run& run) {
+                         for (int i = 0; i < RUN_VECTORS; ++i) sums[i] += run[i] * part[at + i];
+                       });
     }
     for (int i = 1; i < RUN_VECTORS; ++i) sums[0] += sums[i];
     finish(problem, 0, row, total(sums[0]));
   }
 }
 
-template <class Source> void multiply_many(const Problem& problem, Source& weights, int64_t begin, int64_t end) {
+template <class Source>
+void multiply_many(const Problem& problem, Source& weights, int64_t begin, int64_t end) {
   const int64_t most = std::min(BLOCK_TOKENS, problem.m), panels = ceil_div(end - begin, ROWS);
   const std::unique_ptr<Vector[]> x(new Vector[most * PANEL_VECTORS]);
   Vector panel[ROWS * PANEL_VECTORS];
@@ -203,20 +211,23 @@ template <class Source> void multiply_many(const Problem& problem, Source& weigh
         weights.arrange(first_token + token, first, columns, &x[token * PANEL_VECTORS]);
       for (int64_t index = 0; index < panels; ++index) {
         for (int row = 0; row < ROWS; ++row)
-          weights.decode(std::min(begin + index * ROWS + row, end - 1), first, columns, panel + row * PANEL_VECTORS);
+          weights.decode(std::min(begin + index * ROWS + row, end - 1), first, columns,
+                         panel + row * PANEL_VECTORS);
         for (int64_t token = 0; token < tokens; token += TOKENS)
-          multiply_tile<TOKENS>(&x[token * PANEL_VECTORS], tokens - token, panel, ceil_div(columns, LANES),
-                                &sums[index * tokens + token]);
+          multiply_tile<TOKENS>(&x[token * PANEL_VECTORS], tokens - token, panel,
+                                ceil_div(columns, LANES), &sums[index * tokens + token]);
       }
     }
     for (int64_t token = 0; token < tokens; ++token)
       for (int64_t row = begin; row < end; ++row)
-        finish(problem, first_token + token, row, sums[(row - begin) / ROWS * tokens + token][(row - begin) % ROWS]);
+        finish(problem, first_token + token, row,
+               sums[(row - begin) / ROWS * tokens + token][(row - begin) % ROWS]);
   }
 }
 
 // Computes the outputs from `begin` to `end`.
-template <int BITS, bool SCALED = false> void work(const Problem& problem, int64_t begin, int64_t end) {
+template <int BITS, bool SCALED = false>
+void work(const Problem& problem, int64_t begin, int64_t end) {
   Weights<BITS, SCALED> weights(problem);
   if (!problem.x.data) write_weights(problem, weights, begin, end);
   else if (problem.m == 1) multiply_one(problem, weights, begin, end);
@@ -241,7 +252,8 @@ template <class Task> void in_parallel(int threads, Task task) {
 // Returns the number of threads that shared the work, or 0 if memory ran out.
 extern "C" int codebook_cpu(const Problem* given) {
   const Problem problem = *given;
-  constexpr decltype(&work<1>) BY_WIDTH[] = {work<1>, work<2>, work<3>, work<4>, work<5>, work<6>, work<7>, work<8>};
+  constexpr decltype(&work<1>) BY_WIDTH[] = {work<1>, work<2>, work<3>, work<4>,
+                                             work<5>, work<6>, work<7>, work<8>};
   const auto chosen = problem.block_scales ? work<4, true> : BY_WIDTH[problem.bits - 1];
   const int64_t panels = ceil_div(problem.n, ROWS);
   const int64_t worthwhile = ceil_div(problem.m * problem.n * problem.k, WORK_FOR_A_THREAD);
@@ -249,7 +261,8 @@ extern "C" int codebook_cpu(const Problem* given) {
   std::atomic<int> outcome = threads;
   in_parallel(threads, [&](int i) {
     try {
-      chosen(problem, panels * i / threads * ROWS, std::min(panels * (i + 1) / threads * ROWS, problem.n));
+      chosen(problem, panels * i / threads * ROWS,
+             std::min(panels * (i + 1) / threads * ROWS, problem.n));
     } catch (const std::bad_alloc&) {
       outcome = 0;
     }

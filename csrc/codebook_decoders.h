@@ -46,18 +46,21 @@ template <int BITS> class Decoder {
   void operator()(const uint8_t* from, Run& run) const {
     for (int i = 0; i < RUN_VECTORS; ++i) {
       const auto bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + 2 * BITS * i));
-      run[i] = look_up(_mm512_srlv_epi32(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(bytes), picks), shifts));
+      run[i] = look_up(
+          _mm512_srlv_epi32(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(bytes), picks), shifts));
     }
   }
 
  private:
   __m512 look_up(__m512i indices) const {
     if (BITS <= 4) return _mm512_permutexvar_ps(indices, tables[0]);
-    if (BITS > 6) return _mm512_i32gather_ps(indices & _mm512_set1_epi32((1 << BITS) - 1), centroids, 4);
+    if (BITS > 6)
+      return _mm512_i32gather_ps(indices & _mm512_set1_epi32((1 << BITS) - 1), centroids, 4);
     const __m512 low = _mm512_permutex2var_ps(tables[0], indices, tables[1]);
     if (BITS == 5) return low;
     const __mmask16 is_high = _mm512_test_epi32_mask(indices, _mm512_set1_epi32(32));
-    return _mm512_mask_blend_ps(is_high, low, _mm512_permutex2var_ps(tables[2], indices, tables[3]));
+    return _mm512_mask_blend_ps(is_high, low,
+                                _mm512_permutex2var_ps(tables[2], indices, tables[3]));
   }
 };
 
@@ -84,7 +87,8 @@ template <int BITS> class Decoder {
       for (int byte = 0; byte < 4; ++byte) {
         uint8_t plane[32];
         for (int i = 0; i < 32; ++i)
-          plane[i] = reinterpret_cast<const uint8_t*>(centroids + (16 * table + i % 16) % (1 << BITS))[byte];
+          plane[i] = reinterpret_cast<const uint8_t*>(centroids +
+                                                      (16 * table + i % 16) % (1 << BITS))[byte];
         memcpy(&planes[table][byte], plane, 32);
       }
   }
@@ -105,7 +109,8 @@ template <int BITS> class Decoder {
       // Another table's index gets its top bit set, for which the shuffle gives zero.
       const __m256i own = TABLES == 1 ? indices
           : _mm256_adds_epu8(indices ^ _mm256_set1_epi8(16 * table), _mm256_set1_epi8(0x70));
-      for (int byte = 0; byte < 4; ++byte) bytes[byte] |= _mm256_shuffle_epi8(planes[table][byte], own);
+      for (int byte = 0; byte < 4; ++byte)
+        bytes[byte] |= _mm256_shuffle_epi8(planes[table][byte], own);
     }
     for (int half = 0; half < 2; ++half) {
       const auto zip = [&](__m256i a, __m256i b) {
@@ -124,7 +129,8 @@ template <int BITS> class Decoder {
                                                reinterpret_cast<const __m128i*>(from));
     if (BITS == 8) return packed;
     const auto eight = [&](int half) {
-      return _mm256_srli_epi16(_mm256_mullo_epi16(_mm256_shuffle_epi8(packed, picks[half]), lifts[half]), 16 - BITS);
+      return _mm256_srli_epi16(
+          _mm256_mullo_epi16(_mm256_shuffle_epi8(packed, picks[half]), lifts[half]), 16 - BITS);
     };
     return _mm256_packus_epi16(eight(0), eight(1));
   }
@@ -132,9 +138,12 @@ template <int BITS> class Decoder {
   // The same, dealt in fours to the register's halves, which zipping keeps apart. Nibbles are
   // simply dealt low and high.
   __m256i dealt(const uint8_t* from) const {
-    if (BITS != 4) return _mm256_permutevar8x32_epi32(spread(from), _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7));
-    const __m256i packed = _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
-    return _mm256_srlv_epi32(packed, _mm256_setr_epi32(0, 0, 0, 0, 4, 4, 4, 4)) & _mm256_set1_epi8(15);
+    if (BITS != 4)
+      return _mm256_permutevar8x32_epi32(spread(from), _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7));
+    const __m256i packed =
+        _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+    return _mm256_srlv_epi32(packed, _mm256_setr_epi32(0, 0, 0, 0, 4, 4, 4, 4)) &
+           _mm256_set1_epi8(15);
   }
 };
 

@@ -50,14 +50,16 @@ __device__ inline void load_run(u32 (&words)[BITS], const u32* from) {
 // The table's entry for key `index` of a run.
 __device__ inline u32 look_up(const Table& table, const u32 (&words)[BITS], int index) {
   const int word = index * KEY_BITS / 32, bit = index * KEY_BITS % 32;
-  if (bit + KEY_BITS > 32) return table[__funnelshift_r(words[word], words[(word + 1) % BITS], bit - 7)];
+  if (bit + KEY_BITS > 32)
+    return table[__funnelshift_r(words[word], words[(word + 1) % BITS], bit - 7)];
   return table[bit < 7 ? words[word] << (7 - bit) : words[word] >> (bit - 7)];
 }
 
 // Word `index` of a run's weights: two 16-bit floats, or four int8.
 __device__ inline u32 weights_word(const Table& table, const u32 (&words)[BITS], int index) {
   if (PAIRED && !INTEGER) return look_up(table, words, index);
-  return __byte_perm(look_up(table, words, 2 * index), look_up(table, words, 2 * index + 1), 0x5410);
+  return __byte_perm(look_up(table, words, 2 * index), look_up(table, words, 2 * index + 1),
+                     0x5410);
 }
 
 __device__ inline void mma(int (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
@@ -93,7 +95,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) codebook_mma(const Argumen
 #pragma unroll
       for (int i = 0; i < RUN_WORDS / 4; ++i)
         if (8 * group + quad < tokens)
-          stage.x[group][i] = load_cached(x + u64(8 * group) * K + step * 128 * WARPS + i * 16 / sizeof(INPUT));
+          stage.x[group][i] =
+              load_cached(x + u64(8 * group) * K + step * 128 * WARPS + i * 16 / sizeof(INPUT));
   };
 
   // The centroids are asked for first, so that the table is filled while the indices travel.
@@ -118,11 +121,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) codebook_mma(const Argumen
         u32 a[4] = {};
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          if (tile + i % 2 < TILES) a[i] = weights_word(shared.table, stage.indices[tile + i % 2], word + i / 2);
+          if (tile + i % 2 < TILES)
+            a[i] = weights_word(shared.table, stage.indices[tile + i % 2], word + i / 2);
 #pragma unroll
         for (int group = 0; group < GROUPS; ++group) {
           const uint4 b = stage.x[group][word / 4];
-          mma(sums[tile / 2][group], a[0], a[1], a[2], a[3], word % 4 ? b.z : b.x, word % 4 ? b.w : b.y);
+          mma(sums[tile / 2][group], a[0], a[1], a[2], a[3], word % 4 ? b.z : b.x,
+              word % 4 ? b.w : b.y);
         }
       }
   };
@@ -146,7 +151,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) codebook_mma(const Argumen
   for (int tile = 0; tile < TILES; ++tile)
 #pragma unroll
     for (int i = 0; i < 2 * GROUPS; ++i)
-      shared.partial[warp][i / 2][8 * tile + quad][2 * member + i % 2] = sums[tile / 2][i / 2][tile % 2 * 2 + i % 2];
+      shared.partial[warp][i / 2][8 * tile + quad][2 * member + i % 2] =
+          sums[tile / 2][i / 2][tile % 2 * 2 + i % 2];
   __syncthreads();
 
   if (output >= N || threadIdx.x >= 8 * OUTPUTS) return;
@@ -157,7 +163,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) codebook_mma(const Argumen
     const float token_scale = INTEGER ? arguments.scales[token] : unit;
     Sum sum = 0;
 #pragma unroll
-    for (int from = 0; from < WARPS; ++from) sum += shared.partial[from][group][slot][threadIdx.x % 8];
+    for (int from = 0; from < WARPS; ++from)
+      sum += shared.partial[from][group][slot][threadIdx.x % 8];
     arguments.y[u64(token) * N + output] = from_float<OUTPUT>(epilogue(sum, token_scale));
   }
 }

@@ -41,7 +41,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) codebook_simt(const Arg
       const u64 row = min(first_token + token, arguments.m - 1);
       const Piece x = piece_at(arguments.x + row * K, column);
 #pragma unroll
-      for (int i = 0; i < PIECE; ++i) sums[token] = fmaf(weights[i], to_float(x.values[i]), sums[token]);
+      for (int i = 0; i < PIECE; ++i)
+        sums[token] = fmaf(weights[i], to_float(x.values[i]), sums[token]);
     }
   }
 

@@ -29,7 +29,8 @@ template <class T> __device__ inline uint4 vector_of(const float* values) {
   u32 words[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i)
-    words[i] = SAME<T, float> ? __float_as_uint(values[i]) : make_pair(values[2 * i], values[2 * i + 1]);
+    words[i] =
+        SAME<T, float> ? __float_as_uint(values[i]) : make_pair(values[2 * i], values[2 * i + 1]);
   return {words[0], words[1], words[2], words[3]};
 }
 

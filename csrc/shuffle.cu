@@ -14,7 +14,10 @@
 
 constexpr int WORKERS = K / HELD, WARPS = (WORKERS + 31) / 32, THREADS = 32 * WARPS;
 constexpr int STRIDE = BLOCK / HELD, TOKEN_BYTES = K * sizeof(INPUT), LEVELS = 16;
-constexpr int PIECES = HELD * (QUANTIZE ? 1 : sizeof(INPUT)) / 16;  // of 16 bytes, that a thread writes
+// Neighbours that a thread reads in the second pass. Reading two threads' saves a shuffle, which on
+// an H200 pays only without QUANTIZE.
+constexpr int READ = STRIDE > HELD && !QUANTIZE ? 2 * HELD : HELD;
+constexpr int PIECES = HELD * (QUANTIZE ? 1 : sizeof(INPUT)) / 16;  // vectors that a thread writes
 
 // Values are placed on a line of 32 cells, in 16.16 fixed point. No cell has two boundaries.
 struct Arguments {
@@ -32,7 +35,7 @@ struct Arguments {
 
 // Where column j lies between the two passes. The gaps keep both of them free of bank conflicts.
 __device__ constexpr int padded(int j) {
-  return j + j / HELD * 4 + (STRIDE >= 4 && STRIDE < 32 ? j / BLOCK * STRIDE : 0);
+  return j + j / READ * 4 + (STRIDE >= 4 && STRIDE < 32 ? j / BLOCK * STRIDE : 0);
 }
 
 template <int SPAN> __device__ inline void butterflies(float (&z)[HELD]) {
@@ -83,8 +86,8 @@ __device__ inline void store(uint4* to, const uint4 (&pieces)[PIECES], bool work
     for (int i = 0; i < PIECES; i += 2) {
       const uint4 first = pieces[i], second = pieces[i + 1];
       const auto trade = [&](u32 a, u32 b) { return __shfl_xor_sync(~0u, odd ? a : b, 1); };
-      const uint4 got = {trade(first.x, second.x), trade(first.y, second.y), trade(first.z, second.z),
-                         trade(first.w, second.w)};
+      const uint4 got = {trade(first.x, second.x), trade(first.y, second.y),
+                         trade(first.z, second.z), trade(first.w, second.w)};
       if (works) to[i] = choose(odd, got, first), to[i + PIECES] = choose(odd, second, got);
     }
   }
@@ -94,7 +97,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) shuffle(const Ar
   extern __shared__ uint4 shared[];
   const INPUT* token = reinterpret_cast<const INPUT*>(shared);
   float* between = reinterpret_cast<float*>(shared + TOKEN_BYTES / 16);
-  const auto energy_of = [&](int warp) -> float& { return between[padded(warp * HELD) + HELD]; };  // a gap
+  // Each warp leaves its sum of squares in one of the gaps.
+  const auto energy_of = [&](int warp) -> float& { return between[padded(warp * READ) + READ]; };
 
   const bool works = THREADS == WORKERS || threadIdx.x < WORKERS;  // the others only join shuffles
   const int worker = works ? threadIdx.x : 0;
@@ -106,7 +110,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) shuffle(const Ar
     for (int i = 0; i < HELD * sizeof(INPUT) / 16; ++i)
       if (const int at = worker + i * WORKERS; works)
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
-                     : : "r"(u32(__cvta_generic_to_shared(shared + at))), "l"(from + at) : "memory");
+                     :
+                     : "r"(u32(__cvta_generic_to_shared(shared + at))), "l"(from + at)
+                     : "memory");
   };
 
   const u32 cells = QUANTIZE ? describe_cell(arguments) : 0;
@@ -131,7 +137,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) shuffle(const Ar
       if (i % 2 == 0) asm volatile("" : "+r"(sources[i / 2]));
       const u32 source = sources[i / 2];
       const float value = to_float(token[(i % 2 ? source >> 16 : source) & 0x7FFF]);
-      z[i] = __uint_as_float(__float_as_uint(value) ^ ((i % 2 ? source : source << 16) & 0x80000000));
+      z[i] =
+          __uint_as_float(__float_as_uint(value) ^ ((i % 2 ? source : source << 16) & 0x80000000));
       energy = fmaf(value, value, energy);
     }
     butterflies<HELD>(z);
@@ -147,12 +154,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) shuffle(const Ar
 
 #pragma unroll
     for (int i = 0; i < HELD; i += 4) {
-      const float4 four = *reinterpret_cast<const float4*>(between + padded(worker * HELD) + i);
-      z[i] = four.x, z[i + 1] = four.y, z[i + 2] = four.z, z[i + 3] = four.w;
+      const float* from = between + padded(worker * HELD / READ * READ) + i;
+      const float4 low = *reinterpret_cast<const float4*>(from);
+      z[i] = low.x, z[i + 1] = low.y, z[i + 2] = low.z, z[i + 3] = low.w;
+      if (READ > HELD) {
+        const float4 high = *reinterpret_cast<const float4*>(from + HELD);
+        const float sign = worker % 2 ? -1.f : 1.f;
+        z[i] += sign * high.x, z[i + 1] += sign * high.y;
+        z[i + 2] += sign * high.z, z[i + 3] += sign * high.w;
+      }
     }
     butterflies<(STRIDE < HELD ? STRIDE : HELD)>(z);
 #pragma unroll
-    for (int distance = 1; distance * HELD < STRIDE; distance *= 2)
+    for (int distance = READ / HELD; distance * HELD < STRIDE; distance *= 2)
 #pragma unroll
       for (int i = 0; i < HELD; ++i)
         z[i] = fmaf(z[i], worker & distance ? -1.f : 1.f, __shfl_xor_sync(~0u, z[i], distance));

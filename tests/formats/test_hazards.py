@@ -129,7 +129,8 @@ class TestGpuOnly:
     def test_the_last_rows_beyond_two_to_the_31_elements_are_right(self, name, k, n):
         layer = nl.quantize(dense(k, n, device="cuda"), name)
         x = torch.randn(2**31 // 3072 + 200, k, device="cuda", dtype=torch.bfloat16)
-        assert error(layer(x)[-17:], layer(x[-17:])) < 2**-8
+        tail = x[-8192:]  # enough rows that the weight is rounded in the same way
+        assert error(layer(x)[-17:], layer(tail)[-17:]) < 2**-8
         del x
         torch.cuda.empty_cache()
 

@@ -22,12 +22,22 @@ int main(int count, char**) {
           const auto blocks = drawn<uint8_t>(512 * ((n + 127) / 128) * ((k + 63) / 64));
           const auto centroids = drawn<float>(1 << bits), scale_values = drawn<float>(256);
           const int64_t size = (bits + n) % 2 ? 2 : 4;  // bf16 or fp32
-          auto norms = drawn<char>(size * n), x = drawn<char>(size * m * k), bias = drawn<char>(size * n);
+          auto norms = drawn<char>(size * n), x = drawn<char>(size * m * k),
+               bias = drawn<char>(size * n);
           auto y = drawn<char>(size * n * (m ? m : k));
-          const Problem problem = {indices.data(), centroids.data(),
-                                   bits == 4 && k % 16 == 0 ? blocks.data() : nullptr, scale_values.data(),
-                                   {norms.data(), size}, {m ? x.data() : nullptr, size}, {bias.data(), size},
-                                   {y.data(), size}, m ? m : 1, n, k, bits, 3};
+          const Problem problem = {indices.data(),
+                                   centroids.data(),
+                                   bits == 4 && k % 16 == 0 ? blocks.data() : nullptr,
+                                   scale_values.data(),
+                                   {norms.data(), size},
+                                   {m ? x.data() : nullptr, size},
+                                   {bias.data(), size},
+                                   {y.data(), size},
+                                   m ? m : 1,
+                                   n,
+                                   k,
+                                   bits,
+                                   3};
           calls += codebook_cpu(&problem) > 0;
         }
   printf("%d calls\n", calls);

@@ -106,6 +106,14 @@ def test_the_weight_only_formats_run_on_the_cpu_kernel(bits, native):
         assert error(*ys) < 1e-5
 
 
+@pytest.mark.skipif(not torch.cpu._is_amx_tile_supported(), reason="needs a CPU with AMX")
+def test_many_bf16_rows_go_to_amx():
+    (weight, exact), x, bias = irregular(3, 37, 100), tokens(65, 100), torch.randn(37)
+    with trace() as ran:
+        assert error(matmul(x, weight, bias=bias), x.double() @ exact.T + bias) < 2**-7
+    assert str(ran) == "matmul=amx"
+
+
 def test_without_a_compiler_the_references_run_after_one_notice(monkeypatch):
     (weight, exact), x = irregular(4, 8, 256), tokens(2, 256)
     monkeypatch.setenv("CXX", "no-such-compiler")
@@ -235,6 +243,7 @@ class TestCuda:
             ("mma", 13, 1056, 37, BF16),
             ("mma", 70, 3072, 1100, BF16),
             ("wgmma", 1, 128, 4, FP16),
+            ("wgmma", 500, 2944, 3072, BF16),
             ("wgmma", 1000, 1408, 4100, BF16),
             ("simt", 1, 1061, 37, FP32),
             ("simt", 6, 100, 3, BF16),
@@ -243,8 +252,8 @@ class TestCuda:
     )
     def test_kernels_are_right_and_write_only_their_output(self, bits, impl, m, k, n, dtype):
         weight, exact = irregular(bits, n, k, "cuda")
-        if impl == "wgmma" and torch.cuda.get_device_capability() != (9, 0):
-            pytest.skip("needs a Hopper GPU")
+        if impl == "wgmma" and (bits > 4 or torch.cuda.get_device_capability() != (9, 0)):
+            pytest.skip("wgmma needs a Hopper GPU, and takes up to 4 bits")
         x, bias = tokens(m, k, device="cuda", dtype=dtype), tokens(n, device="cuda", dtype=dtype)
         guarded = x.new_full((m + 2, n), torch.nan)
         y = matmul(x, weight, bias=bias, impl=impl, out=guarded[1:-1])

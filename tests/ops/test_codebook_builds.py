@@ -23,7 +23,7 @@ def test_every_kernel_compiles_for_every_architecture(capability):
         (cuda.plan_simt, 1, 5, FP32, FP32),
         (cuda.plan_decode, 0, 4, BF16, BF16),
     ]
-    cases += [(cuda.plan_wgmma, 112, 4, BF16, BF16)] * (capability == (9, 0))
+    cases += [(cuda.plan_wgmma, m, 4, BF16, BF16) for m in (112, 256) if capability == (9, 0)]
     plans = [
         planner(cuda.Problem(bits, 1000, 1024, x, y, BF16, FP32), tokens, 132)[:2]
         for planner, tokens, bits, x, y in cases

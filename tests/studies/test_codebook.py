@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -9,7 +10,9 @@ from narrowlab.results import store
 from narrowlab.results.schema import Result, Row
 from narrowlab.runtime import cpp
 from narrowlab.studies import codebook
+from narrowlab.studies.codebook.bench import Bench
 from narrowlab.studies.parameters import ParameterError
+from narrowlab.studies.runner import Entry
 from narrowlab.views.report import draw
 from support import NAMES, ROOT
 
@@ -56,14 +59,21 @@ class TestNotebook:
         assert page.locator(".chart").count() == page.locator(".chart:has(.trace)").count() == 2
 
 
-def test_any_shape_runs_and_the_thread_count_comes_back(tmp_path):
-    sizes = {"bits": 5, "rows": 3, "in_features": 3, "out_features": 7, "dtype": "fp32"}
-    options = {"device": "cpu", "cache": "warm", "isolate": False, "threads": 1, "out": tmp_path}
-    before = torch.get_num_threads()
-    result = codebook.run(codebook.Parameters.resolve(**sizes, **options)).result
-    assert torch.get_num_threads() == before
-    assert result.metric("rel_rmse", "packed") < 1e-6
-    assert {row.contender for row in result.rows if row.status != "ok"} == set(NAMES)
+@pytest.mark.parametrize("name", ["packed", "decode_each_call", "bf16"])
+def test_a_layer_of_any_shape_is_checked(name):
+    parameters = codebook.Parameters.resolve(
+        device="cpu", in_features=3, out_features=7, dtype="fp32", bias=True
+    )
+    checked = Bench(parameters, 5, 3).check(Entry(name, {"compiled": False}))
+    assert checked.metrics["rel_rmse"] < (2**-7 if name == "bf16" else 1e-6)
+
+
+def test_the_thread_count_holds_for_the_run_alone(monkeypatch):
+    before = torch.get_num_threads(), dict(os.environ)
+    threads = 1 if before[0] > 1 else min(2, os.cpu_count())
+    monkeypatch.setattr(codebook, "run_study", lambda *_: torch.get_num_threads())
+    assert codebook.run(codebook.Parameters.resolve(device="cpu", threads=threads)) == threads
+    assert (torch.get_num_threads(), dict(os.environ)) == before
 
 
 def test_the_speedup_is_over_the_faster_dense_type():

@@ -4,10 +4,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-import torch
-
 from narrowlab.runtime import binaries
-from narrowlab.runtime.device import AMPERE, lacks
 from narrowlab.runtime.paths import bundled
 
 Defines = Mapping[str, int | str]
@@ -20,11 +17,6 @@ def why_unavailable() -> str | None:
     except (ImportError, RuntimeError) as error:
         return f"needs NVRTC and cuda-bindings, as a CUDA build of torch brings them ({error})"
     return None
-
-
-@cache
-def why_no_kernels(device: torch.device) -> str | None:
-    return lacks(device, AMPERE) or why_unavailable()
 
 
 def cubin(name: str, defines: Defines, capability: tuple[int, int]) -> bytes:

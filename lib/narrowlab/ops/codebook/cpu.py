@@ -11,6 +11,7 @@ from torch import Tensor
 
 from narrowlab.numerics.minifloat import decode_e4m3
 from narrowlab.ops.arguments import expect
+from narrowlab.ops.codebook import dense
 from narrowlab.ops.codebook.reference import CodebookWeight
 from narrowlab.ops.dispatch import Impl
 from narrowlab.runtime import cpp
@@ -43,6 +44,12 @@ def _why_not(instruction_set: str, first: Tensor, *_: Any) -> str | None:
         return "needs tensors on the CPU"
     kernel = _kernel(instruction_set)
     return kernel if isinstance(kernel, str) else None
+
+
+def why_not_amx(x: Tensor, *_: Any) -> str | None:
+    if x.dtype != torch.bfloat16 or not torch.cpu._is_amx_tile_supported():
+        return "needs bf16 inputs, and a CPU with Intel's matrix extensions"
+    return _why_not("avx512", x)
 
 
 @cache
@@ -110,3 +117,8 @@ def linear_int8(
 def decode(instruction_set: str, into: Tensor, weight: CodebookWeight) -> Tensor:
     fill(instruction_set, into, None, weight)
     return into
+
+
+def amx(x: Tensor, weight: CodebookWeight, bias: Tensor | None, out: Tensor | None) -> Tensor:
+    """torch's bf16 product has matrix units there. The decoded weight lives for this call only."""
+    return dense.multiply(x, decode("avx512", x.new_empty(weight.n, weight.k), weight), bias, out)

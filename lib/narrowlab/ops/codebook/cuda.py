@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from narrowlab.numerics.sizes import ceil_div
+from narrowlab.ops.codebook import dense, tiling
 from narrowlab.ops.codebook.reference import CodebookWeight
 from narrowlab.ops.gemm import scaled_gemm
 from narrowlab.ops.weight_only.cuda import Plan
-from narrowlab.runtime.device import multiprocessors, without_autocast
-from narrowlab.runtime.launch import Kernel, tensor_map
+from narrowlab.runtime.device import multiprocessors
+from narrowlab.runtime.launch import Kernel, address, aligned, tensor_map
 
 ARGUMENTS = struct.Struct("8Pi60x")  # `Arguments` in codebook.cuh, padded as it is after a map
 TYPES = ("INPUT", "OUTPUT", "NORM", "BIAS")
-WGMMA_OUTPUTS, WGMMA_SHARED_BYTES = 128, 227 << 10  # of a block
+WGMMA_SHARED_BYTES = 227 << 10
 
 
 class Problem(NamedTuple):
@@ -58,20 +59,12 @@ def plan_mma(problem: Problem, tokens: int, sms: int) -> Plan:
 
 
 def plan_wgmma(problem: Problem, tokens: int, sms: int) -> Plan:
-    tuning = {"TOKENS": tokens, "WARPS": 12, "SHARED_BYTES": WGMMA_SHARED_BYTES}
-    plan = _plan("wgmma", problem, ceil_div(problem.n, WGMMA_OUTPUTS), **tuning)
+    teams = 2 if tokens <= 112 else 1  # beyond that, two have neither the registers nor the memory
+    tuning = {"TOKENS": tokens, "TEAMS": teams, "WARPS": 8 * teams + 4}
+    blocks = ceil_div(problem.n, tiling.OUTPUTS)
+    plan = _plan("wgmma", problem, blocks, **tuning, SHARED_BYTES=WGMMA_SHARED_BYTES)
     plan.defines["SUMS"] = ",".join(f"SUM({5 + i})" for i in range(tokens // 2))
     return plan
-
-
-@cache
-def wgmma_tokens(m: int, n: int, sms: int) -> int:
-    """The tokens a block that end soonest. On an H100, decoding costs as much as 80 tokens."""
-
-    def cost(tokens: int) -> int:
-        return ceil_div(ceil_div(m, tokens) * ceil_div(n, WGMMA_OUTPUTS), sms) * (80 + tokens)
-
-    return min(range(16, 257, 16), key=cost)
 
 
 def plan_simt(problem: Problem, tokens: int, sms: int) -> Plan:
@@ -106,21 +99,9 @@ def _launch(
     indices, norms, centroids, bits, n, k, step = weight
     types = x.dtype, y.dtype, norms.dtype, (y if bias is None else bias).dtype
     kernel, blocks = _kernel(planner, tokens, y.device, bits, n, k, *types)
-    if x.data_ptr() % 16:
-        x = x.clone()
-    if indices.data_ptr() % 16:
-        indices = indices.clone()
-    arguments = ARGUMENTS.pack(
-        indices.data_ptr(),
-        norms.data_ptr(),
-        centroids.data_ptr(),
-        0 if step is None else step.data_ptr(),
-        x.data_ptr(),
-        0 if scales is None else scales.data_ptr(),
-        0 if bias is None else bias.data_ptr(),
-        y.data_ptr(),
-        m := x.shape[0],
-    )
+    x, indices, m = aligned(x), aligned(indices), x.shape[0]
+    parts = indices, norms, centroids, step, x, scales, bias, y
+    arguments = ARGUMENTS.pack(*map(address, parts), m)
     if planner is plan_wgmma:
         arguments = tensor_map(x.data_ptr(), kernel.index, m, 2 * k, tokens) + arguments
     kernel.launch(blocks, ceil_div(m, tokens) if tokens else 1, arguments)
@@ -142,7 +123,7 @@ def wgmma(x: Tensor, weight: CodebookWeight, bias: Tensor | None, out: Tensor | 
         return out.copy_(wgmma(x, weight, bias, None))
     m = x.shape[0]
     y = x.new_empty(m, weight.n) if out is None else out
-    tokens = wgmma_tokens(m, weight.n, multiprocessors(x.device))
+    tokens = tiling.tokens_a_block(m, weight.n, multiprocessors(x.device))
     return _launch(plan_wgmma, tokens, x, None, weight, bias, y)
 
 
@@ -174,10 +155,7 @@ def decode_int8(weight: CodebookWeight) -> tuple[Tensor, Tensor]:
 
 def decoded(x: Tensor, weight: CodebookWeight, bias: Tensor | None, out: Tensor | None) -> Tensor:
     """The decoded weight, rounded to the dtype of `x`, lives for this call only."""
-    bias = None if bias is None else bias.to(x.dtype)
-    dense = decode(x.new_empty(weight.n, weight.k), weight).T
-    with without_autocast(x.device):
-        return torch.mm(x, dense, out=out) if bias is None else torch.addmm(bias, x, dense, out=out)
+    return dense.multiply(x, decode(x.new_empty(weight.n, weight.k), weight), bias, out)
 
 
 def decoded_int8(

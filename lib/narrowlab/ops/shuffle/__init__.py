@@ -7,7 +7,7 @@ from torch import Tensor
 
 from narrowlab.ops.dispatch import Impl, Op
 from narrowlab.ops.shuffle import cuda, reference
-from narrowlab.runtime import nvrtc
+from narrowlab.runtime.launch import why_no_kernels
 
 __all__ = ["quantize", "rotate"]
 
@@ -16,7 +16,7 @@ __all__ = ["quantize", "rotate"]
 def _why_not_for(k: int, dtype: torch.dtype, device: torch.device) -> str | None:
     if dtype == torch.float64:
         return "does not take float64"
-    return nvrtc.why_no_kernels(device) or cuda.why_not_width(k, dtype, device)
+    return why_no_kernels(device) or cuda.why_not_width(k, dtype, device)
 
 
 def _why_not(x: Tensor, permutation: Tensor, signs: Tensor) -> str | None:

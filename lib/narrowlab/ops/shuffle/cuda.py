@@ -11,7 +11,7 @@ from narrowlab.numerics import lloyd_max, sylvester
 from narrowlab.numerics.sizes import ceil_div
 from narrowlab.ops.shuffle.reference import ACTIVATION_BITS
 from narrowlab.runtime.device import multiprocessors, shared_bytes
-from narrowlab.runtime.launch import Kernel
+from narrowlab.runtime.launch import Kernel, address, aligned
 
 # `Arguments` in shuffle.cu: what changes from call to call, and the rest.
 CALL, CONSTANTS = struct.Struct("5Pi"), struct.Struct("2f15I16b")
@@ -70,25 +70,21 @@ def _kernel(
     return kernel, int(defines["RESIDENT"]) * multiprocessors(device), constants(k, quantizes)
 
 
-def _launch(x: Tensor, permutation: Tensor, signs: Tensor, y: Tensor, scales: int) -> None:
-    m, k = x.shape
-    kernel, blocks, rest = _kernel(k, x.dtype, bool(scales), x.device)
-    if x.data_ptr() % 16:
-        x = x.clone()
-    call = CALL.pack(
-        x.data_ptr(), permutation.data_ptr(), signs.data_ptr(), y.data_ptr(), scales, m
-    )
-    kernel.launch(min(m, blocks), 1, call + rest)
+def _launch(x: Tensor, *rest: Tensor | None) -> None:
+    """After `x` come the permutation, the signs, the output, and its scales if it has any."""
+    (m, k), x = x.shape, aligned(x)
+    kernel, blocks, fixed = _kernel(k, x.dtype, rest[-1] is not None, x.device)
+    kernel.launch(min(m, blocks), 1, CALL.pack(x.data_ptr(), *map(address, rest), m) + fixed)
 
 
 def rotate(x: Tensor, permutation: Tensor, signs: Tensor) -> Tensor:
     y = torch.empty_like(x)
-    _launch(x, permutation, signs, y, 0)
+    _launch(x, permutation, signs, y, None)
     return y
 
 
 def quantize(x: Tensor, permutation: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
     codes = torch.empty_like(x, dtype=torch.int8)
     scales = x.new_empty(x.shape[0], dtype=torch.float32)
-    _launch(x, permutation, signs, codes, scales.data_ptr())
+    _launch(x, permutation, signs, codes, scales)
     return codes, scales

@@ -9,7 +9,7 @@ from narrowlab.ops.codebook import cpu as native
 from narrowlab.ops.dispatch import Impl, Op
 from narrowlab.ops.weight_only import reference
 from narrowlab.ops.weight_only.reference import PackedWeight
-from narrowlab.runtime.nvrtc import why_no_kernels
+from narrowlab.runtime.launch import why_no_kernels
 
 __all__ = ["PackedWeight", "dequantize", "linear", "quantize"]
 
