@@ -29,6 +29,10 @@ struct Barrier {
                  : : "r"(address), "r"(bytes) : "memory");
   }
 
+  __device__ void arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(address) : "memory");
+  }
+
   // At this barrier's twin in block `rank` of the cluster. Predicated, so as not to split the warp.
   __device__ void arrive_in(u32 rank, bool condition) const {
     asm volatile("{ .reg .pred go; .reg .b32 remote;\n"

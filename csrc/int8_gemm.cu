@@ -163,7 +163,10 @@ __device__ inline void multiply(const Arguments& arguments, u32 warp) {
   Barrier last_read;
   int sums[SUMS];
 
-  const auto release = [&] { last_read.arrive_in(outbox.lane, outbox.lane < CLUSTER); };
+  const auto release = [&] {
+    if (CLUSTER > 1) last_read.arrive_in(outbox.lane, outbox.lane < CLUSTER);
+    if (CLUSTER == 1 && outbox.lane == 0) last_read.arrive();
+  };
   const auto start = [&](int step) {
     stage.full().wait(stage.parity);
     open_batch();

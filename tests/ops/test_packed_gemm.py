@@ -3,10 +3,13 @@ import math
 import pytest
 import torch
 
+import narrowlab as nl
 from narrowlab.numerics import hadamard, packing
 from narrowlab.ops.decode.reference import TERNARY
+from narrowlab.ops.dispatch import trace
 from narrowlab.ops.int8_linear import int8_linear
 from narrowlab.ops.packed_gemm import packed_gemm
+from support import dense, tokens
 
 pytestmark = pytest.mark.gpu
 
@@ -47,3 +50,20 @@ def test_a_whole_layer_gives_the_bits_of_its_steps(bits, m, k, n):
         x = torch.randn(m * k + 1, device="cuda").bfloat16()[1:].view(m, k)  # has to be copied
         arguments = x, "int8", rotation, *operands(bits, m, k, n)[2:], bias
         assert torch.equal(int8_linear(*arguments), int8_linear(*arguments, impl="steps"))
+
+
+@pytest.mark.parametrize("name", ["convrot8", "convrotint4", "convrotcomfyw4a4"])
+@pytest.mark.parametrize("shape", [(3,), (2, 70)])
+def test_a_repeated_call_equals_one_that_is_checked_in_full(name, shape):
+    layers = [nl.quantize(dense(bias=bias, device="cuda"), name) for bias in (True, False) * 2]
+    for layer in layers:
+        x = tokens(*shape, 256, device="cuda")
+        for given in (x, nl.ops.quantize(x, out_format=layer.input_format)):
+            with trace():
+                expected = layer(x)
+            assert torch.equal(layer(given), expected) and torch.equal(layer(given), expected)
+    with torch.autocast("cuda", torch.float16):
+        assert layer(x).dtype == layer(x).dtype == torch.float16
+    assert layer(x.requires_grad_()).requires_grad
+    with pytest.raises(RuntimeError, match="the layer is on cpu"):
+        layer.cpu()(x.detach())

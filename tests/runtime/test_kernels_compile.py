@@ -45,10 +45,11 @@ def test_portable_kernels(capability):
         assert_compiles("producers", producers.defines(d, inputs, recipe, 132, False), capability)
     for name, defines in [
         ("modulation", modulation.defines(6, 3072, FP32, FP32, BF16)),
-        ("int8_unpack", decode.defines(3072, (TERNARY, False, 24))),
+        ("int8_unpack", decode.defines(3072, decode.Packing(TERNARY, False, 24))),
         (
             "int8_gemv",
-            gemv.defines(9, 3072, 37, (5, False, 24), 132) | wgmma.epilogue_defines(FP16, FP32),
+            gemv.defines(9, 3072, 37, decode.Packing(5, False, 24), 132)
+            | wgmma.epilogue_defines(FP16, FP32),
         ),
         ("int8_unrotate", {"D": 1088, "ROTATION": 64, "BF16": 1}),
     ]:

@@ -1,6 +1,7 @@
 """What a format is."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -30,6 +31,7 @@ class Format(ABC):
     """How a weight is stored, and how to multiply by it."""
 
     name: str
+    relaunches = False  # whether `relaunch` is worth asking
 
     @property
     def handle(self) -> str:
@@ -80,6 +82,20 @@ class Format(ABC):
     ) -> Tensor:
         """`linear`, for an input that is already in `input_format`."""
         raise NotImplementedError(f"{self.name} takes only floats")
+
+    def relaunch(
+        self,
+        x: Tensor,
+        x_scales: Tensor | None,
+        tensors: Tensors,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+    ) -> Callable[[Iterable[int]], None] | None:
+        """Repeats a product on other addresses: those of the tensors given here, and of y.
+
+        (M, K) `x` is floats, or codes that come with `x_scales`. None where there is no such way.
+        """
+        return None
 
     def input_gradient(self, gradient: Tensor, tensors: Tensors, shape: Shape) -> Tensor:
         """The (M, N) `gradient` times W: quantizing activations counts as the identity."""

@@ -6,12 +6,12 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor, nn
 
-from narrowlab.formats import function
+from narrowlab.formats import function, products
 from narrowlab.formats.base import Format, Shape, Tensors
 from narrowlab.formats.linears import become
 from narrowlab.formats.weight import DecodedWeight
 from narrowlab.ops.producers.activations import Activations
-from narrowlab.runtime.device import autocast_dtype, without_autocast
+from narrowlab.runtime.device import without_autocast
 
 
 def is_finite(weight: Tensor) -> bool:
@@ -57,38 +57,7 @@ class QuantLinear(nn.Linear):
         return self.format.input_format(self.tensors, self._shape)
 
     def forward(self, input: Tensor | Activations) -> Tensor:
-        if isinstance(input, Activations):
-            return self._multiply(input)
-        x, tensors, shape = input, self.tensors, (self.out_features, self.in_features)
-        device = tensors[self._keys[0]].device
-        if x.ndim == 0 or x.shape[-1] != self.in_features or not x.is_floating_point():
-            raise RuntimeError(
-                f"this {self.format.name} layer takes floats of shape (..., {self.in_features}), "
-                f"got {x.dtype} of shape {tuple(x.shape)}"
-            )
-        if x.device != device:
-            raise RuntimeError(f"the input is on {x.device} but the layer is on {device}")
-        if (dtype := autocast_dtype(device)) and x.dtype != torch.float64:
-            x = x.to(dtype)
-        if x.ndim == 2:
-            return function.linear(x, self.format, tensors, self.bias, shape)
-        y = function.linear(x.reshape(-1, shape[1]), self.format, tensors, self.bias, shape)
-        return y.view(*x.shape[:-1], shape[0])
-
-    def _multiply(self, x: Activations) -> Tensor:
-        tensors, shape = self.tensors, x.shape
-        wanted = self.format.input_format(tensors, self._shape)
-        device = tensors[self._keys[0]].device
-        if wanted is None:
-            raise ValueError(f"this {self.format.name} layer takes only floats, not {x.format}")
-        if (x.format, shape[-1], x.device) != (wanted, self.in_features, device):
-            raise ValueError(
-                f"this {self.format.name} layer takes {wanted} of width {self.in_features} on "
-                f"{device}, but the producer made {x.format} of width {shape[-1]} on {x.device}"
-            )
-        x.check()
-        y = function.multiply(x, self.format, tensors, self.bias, self.out_features)
-        return y if len(shape) == 2 else y.view(*shape[:-1], self.out_features)
+        return products.run(input, self.format, self.tensors, self.bias, self._shape)
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]

@@ -1,6 +1,8 @@
 """Our formats: a rotation, a codec for the weight, and a grid for the activations."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from narrowlab.numerics import hadamard
 from narrowlab.ops.decode import scale_rows
 from narrowlab.ops.gemm import scaled_gemm
 from narrowlab.ops.gradient import float_gradient, int8_gradient
+from narrowlab.ops.int8_linear import cuda as planned
 from narrowlab.ops.int8_linear import int8_linear
 from narrowlab.ops.nvfp4_gemm import nvfp4_gemm
 from narrowlab.ops.packed_gemm import packed_gemm
@@ -40,6 +43,10 @@ class Scaled(Format):
     @property
     def gradient_bits(self) -> int:
         return 8 if self.int8_backward else 16
+
+    @cached_property
+    def relaunches(self) -> bool:  # type: ignore[override]
+        return bool(self.codec.packing and self.activations)
 
     def variant(self, option: str) -> "Scaled":
         """This format with one option changed, as in `rotation=64` or `activations=none`."""
@@ -112,6 +119,21 @@ class Scaled(Format):
             return packed_gemm(*tokens[:2], *packed, scales, bias, dtype)
         operand = codec.operand(tensors, (codes.shape[0], tokens.codes.shape[1]))
         return scaled_gemm(*tokens[:2], operand, scales, bias, dtype)
+
+    def relaunch(
+        self,
+        x: Tensor,
+        x_scales: Tensor | None,
+        tensors: Tensors,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+    ) -> Callable[[Iterable[int]], None] | None:
+        bits, block = self.codec.packing, self.block_size(x.shape[1])
+        if not (x.is_cuda and bits and self.activations) or tensors.keys() & self.extras((0, 0)):
+            return None
+        packed = tensors["codes"], tensors.get("ratios"), bits, tensors["scales"]
+        problem = planned.problem_of(x, self.activations, block, *packed, bias)
+        return planned.relaunch(problem._replace(dtype=dtype), quantizes=x_scales is None)
 
     def input_gradient(self, gradient: Tensor, tensors: Tensors, shape: Shape) -> Tensor:
         if not self.codec.packing or gradient.shape[0] == 0:

@@ -33,12 +33,20 @@ def expect_floats(
         raise ValueError(f"{name} is on {tensor.device}, but the input is on {x.device}")
 
 
+def span(tensor: Tensor) -> int:
+    """The bytes from its first element to the end of its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return tensor.element_size() * (1 + sum((size - 1) * stride for size, stride in steps))
+
+
 def expect_apart(name: str, buffer: Tensor, other_name: str, other: Tensor) -> None:
-    """Raise if two contiguous tensors share memory. A compiled graph makes its own buffers."""
+    """Raise if a contiguous buffer overlaps a tensor. A compiled graph makes its own buffers."""
     if torch.compiler.is_compiling():
         return
     start, other_start = buffer.data_ptr(), other.data_ptr()
-    if start < other_start + other.nbytes and other_start < start + buffer.nbytes:
+    if start < other_start + span(other) and other_start < start + buffer.nbytes:
         raise ValueError(f"{name} must not overlap {other_name}")
 
 

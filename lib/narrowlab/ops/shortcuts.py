@@ -5,6 +5,7 @@ several times a launch, so a call that agrees with an earlier one in those repea
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from operator import add, and_, call
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
+from narrowlab.ops.arguments import span
 from narrowlab.ops.dispatch import _traces
 
 MOST_KEYS, MOST_FOR_A_KEY = 1024, 8
@@ -29,7 +31,7 @@ class Launched(NamedTuple):
 class _Shortcut(NamedTuple):
     fits: Callable[..., bool]
     launch: Callable[[Iterable[int]], None]
-    outputs: list[tuple[torch.Size, torch.dtype]]
+    allocators: list[Callable[[], Tensor]]  # one for each output
     offsets: list[int]  # from each tensor to the part of it that the kernel takes; empty if all 0
     masks: list[int]  # the bits of each address that must be zero
     overlaps: range  # the distances from the first input at which the first output overlaps it
@@ -56,16 +58,16 @@ class Shortcuts:
         except (AttributeError, TypeError):  # the checks will name the argument
             return self.checked(inputs, options, out)[0]
         tensors = [one for one in slots if one is not None]
-        for fits, launch, outputs, offsets, masks, overlaps, wrap in candidates:
+        for fits, launch, allocators, offsets, masks, overlaps, wrap in candidates:
             if not fits(*tensors):
                 continue
             if out is None:
-                tensors += [tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in outputs]
-            pointers = list(map(Tensor.data_ptr, tensors))
-            if pointers[-len(outputs)] - pointers[0] in overlaps or any(map(and_, pointers, masks)):
+                tensors += map(call, allocators)
+            pointers, first_output = [*map(Tensor.data_ptr, tensors)], -len(allocators)
+            if pointers[first_output] - pointers[0] in overlaps or any(map(and_, pointers, masks)):
                 return self.checked(inputs, options, out)[0]
             launch(map(add, pointers, offsets) if offsets else pointers)
-            return wrap(tensors[-len(outputs) :]) if out is None else out
+            return wrap(tensors[first_output:]) if out is None else out
         result, launched = self.checked(inputs, options, out)
         if launched and (shortcut := _shortcut(tensors, launched)):
             if len(self.known) >= MOST_KEYS:
@@ -88,12 +90,18 @@ def _shortcut(tensors: list[Tensor], launched: Launched) -> _Shortcut | None:
     return _Shortcut(
         _guard(tensors),
         launch,
-        [(one.shape, one.dtype) for one in written],
+        list(map(_allocator, written)),
         offsets + [0] * len(written) if any(offsets) else [],
         [15 * (part.numel() > 1) for part in read] + [15],
-        range(1 - written[0].nbytes, tensors[0].nbytes),
+        range(1 - written[0].nbytes, span(tensors[0])),
         wrap,
     )
+
+
+def _allocator(like: Tensor) -> Callable[[], Tensor]:
+    """The cheapest of torch's ways to ask for a tensor."""
+    layout = tuple(like.shape), like.stride()
+    return partial(torch.empty_strided, *layout, dtype=like.dtype, device=like.device)
 
 
 def _guard(like: list[Tensor]) -> Callable[..., bool]:

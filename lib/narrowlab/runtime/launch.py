@@ -67,6 +67,8 @@ def _primary_context(index: int) -> ctypes.c_void_p:
 
 @contextmanager
 def _context(index: int) -> Iterator[None]:
+    if index == torch.cuda.current_device():  # a new thread, such as autograd's, has none yet
+        _check(_driver().cuCtxSetCurrent(_primary_context(index)))
     _check(_driver().cuCtxPushCurrent_v2(_primary_context(index)))
     try:
         yield

@@ -146,7 +146,8 @@ class LayerCheck:
     @torch.no_grad()
     def inference(self, x: Tensor, forward: Forward = eager) -> Checked:
         checked, spare = self._identify(x), x.clone()
-        y = forward(self.layer, spare)
+        for _ in range(2):  # a repeated call may take a shorter way, and that one is timed
+            y = forward(self.layer, spare)
         if not torch.equal(spare, x):
             raise Wrong("it overwrote its input")
         expected, tolerance = self._reference(x)

@@ -2,6 +2,7 @@
 
 import struct
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,11 +15,15 @@ ARGUMENTS = struct.Struct("3P2I")
 RUN = 16
 THREADS, DEPTH = 256, 4
 
-Packing = tuple[int, bool, int]  # the bits or TERNARY, whether it is plain int8, and groups a row
+
+class Packing(NamedTuple):
+    bits: int  # or TERNARY
+    is_plain: bool  # int8 as it is
+    groups: int  # of a row, each with a ratio
 
 
 def packing_of(codes: Tensor, ratios: Tensor | None, bits: int) -> Packing:
-    return bits, codes.dtype == torch.int8, 0 if ratios is None else ratios.shape[1]
+    return Packing(bits, codes.dtype == torch.int8, 0 if ratios is None else ratios.shape[1])
 
 
 def packing_defines(k: int, packing: Packing) -> dict[str, int | str]:

@@ -143,7 +143,7 @@ def produce(x: Tensor, operands: Operands, recipe: Recipe, out: Outputs) -> Outp
 
 @lru_cache(maxsize=1024)
 def tokens_launch(
-    shape: torch.Size, dtype: torch.dtype, device: torch.device, grid: Grid, rotation: int
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, grid: Grid, rotation: int
 ) -> Launch:
     (m, k), recipe = shape, Recipe("plain", 0.0, grid, rotation, None, dtype)
     return Launch(k, {"x": Input(dtype, m, k)}, recipe, device, leads=True)
