@@ -39,11 +39,13 @@ def variant(model, format=None, fuse=False):
 
 @pytest.mark.parametrize("inputs", [{}, {"captions": (5, 40)}, {"captions": (5, 40), "omni": True}])
 def test_fused_blocks_compute_what_diffusers_does(inputs, device):
-    model = transformer().to(device)
+    # The producers' kernels are for 16-bit values.
+    dtype, tolerance = (torch.float16, 4e-3) if device.type == "cuda" else (torch.float32, 1e-4)
+    model = transformer().to(device, dtype)
     with trace() as ran:
         y = step(variant(model, fuse=True), **inputs)
     assert {"norm_rope", "gated_residual"} <= ran.chosen.keys()
-    assert error(y, step(model, **inputs)) < 1e-4
+    assert error(y, step(model, **inputs)) < tolerance
 
 
 @pytest.mark.parametrize("format", ["convrot8", "convrotint4", "convrot4", "w8a8fp8", "w4a16"])
@@ -56,6 +58,7 @@ def test_fusing_changes_less_than_the_format_does(format, device):
 
 @pytest.mark.parametrize("format", [None, "convrot8"])
 def test_it_runs_under_autocast_and_inference_mode(format, device):
+    warnings.filterwarnings("ignore", ".* runs its PyTorch reference")  # for fp32, on a GPU
     dense = transformer().to(device)
     model = variant(dense, format, fuse=True).requires_grad_()
     with torch.inference_mode(), torch.autocast(device.type, torch.float16):

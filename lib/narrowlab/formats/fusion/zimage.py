@@ -19,6 +19,7 @@ class ZImageTransformerBlock(FusedBlock, upstream.ZImageTransformerBlock):  # ty
     attention: Any
     feed_forward: Any
     adaLN_modulation: Any
+    head_dim: int
 
     @staticmethod
     def why_not(block: Any) -> str | None:
@@ -43,31 +44,29 @@ class ZImageTransformerBlock(FusedBlock, upstream.ZImageTransformerBlock):  # ty
         adaln_noisy: Tensor | None = None,
         adaln_clean: Tensor | None = None,
     ) -> Tensor:
-        scales = gates = (None, None)
+        scale1 = gate1 = scale2 = gate2 = None
         if self.modulation:
+            modulate = self.adaLN_modulation
             if noise_mask is None:
-                terms = self.adaLN_modulation(adaln_input)[:, None]
+                terms = modulate(adaln_input).unsqueeze(1)
             else:
-                noisy, clean = (
-                    self.adaLN_modulation(t)[:, None] for t in (adaln_noisy, adaln_clean)
-                )
+                noisy, clean = modulate(adaln_noisy)[:, None], modulate(adaln_clean)[:, None]
                 terms = torch.where(noise_mask[..., None] == 1, noisy, clean)
-            terms = terms.unflatten(-1, (2, 2, -1))  # by branch, then its scale and its gate
-            scales, gates = terms[..., 0, :].unbind(2), terms[..., 1, :].tanh().unbind(2)
-        x = _add(
-            x, self._attend(x, scales[0], attn_mask, freqs_cis), self.attention_norm2, gates[0]
-        )
-        return _add(x, self._feed(x, scales[1]), self.ffn_norm2, gates[1])
+            scale1, _, scale2, _ = terms.chunk(4, 2)
+            _, gate1, _, gate2 = terms.tanh().chunk(4, 2)
+        x = _add(x, self._attend(x, scale1, attn_mask, freqs_cis), self.attention_norm2, gate1)
+        return _add(x, self._feed(x, scale2), self.ffn_norm2, gate2)
 
     def _attend(
         self, x: Tensor, scale: Tensor | None, mask: Tensor | None, turns: Tensor
     ) -> Tensor:
         own = self.attention
         projected = _project(x, self.attention_norm1, scale, own.to_q, own.to_k, own.to_v)
-        q, k, v = (part.unflatten(-1, (own.heads, -1)) for part in projected)
+        heads = *x.shape[:2], own.heads, self.head_dim
+        q, k, v = [part.view(heads) for part in projected]
         mixed = dispatch_attention_fn(
-            norm_rope(q, own.norm_q.weight, turns, own.norm_q.eps),
-            norm_rope(k, own.norm_k.weight, turns, own.norm_k.eps),
+            _turn(q, own.norm_q, turns),
+            _turn(k, own.norm_k, turns),
             v,
             attn_mask=mask[:, None, None] if mask is not None and mask.ndim == 2 else mask,
             backend=own.processor._attention_backend,
@@ -90,6 +89,10 @@ def _project(x: Tensor, norm: Any, scale: Tensor | None, *layers: nn.Module) -> 
     format = format_for(*layers)
     tokens = adaln(x, scale, norm="rms", weight=norm.weight, eps=norm.eps, out_format=format)
     return [layer(tokens) for layer in layers]
+
+
+def _turn(x: Tensor, norm: Any, turns: Tensor) -> Tensor:
+    return norm_rope(x, norm.weight, turns, norm.eps)
 
 
 def _add(x: Tensor, branch: Tensor, norm: Any, gate: Tensor | None) -> Tensor:

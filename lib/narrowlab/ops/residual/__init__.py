@@ -39,11 +39,13 @@ def gated_residual(
 def _gated_residual(
     x: Tensor, branch: Tensor, weight: Tensor, gate: Tensor | None, eps: float
 ) -> Tensor:
-    if x.ndim != 3 or branch.shape != x.shape:
-        shapes = f"{tuple(x.shape)} and {tuple(branch.shape)}"
-        raise ValueError(f"the stream and its branch must both be (B, S, D), not {shapes}")
-    gate = None if gate is None else gate.expand(x.shape)
-    return op(x, branch, weight.view(x.shape[2]), gate, eps)
+    shape = x.shape
+    if len(shape) != 3 or branch.shape != shape or weight.shape != shape[2:]:
+        raise ValueError(
+            "the stream and its branch must be (B, S, D) and the weight (D,), "
+            f"not {tuple(shape)} and {tuple(branch.shape)} and {tuple(weight.shape)}"
+        )
+    return op(x, branch, weight, None if gate is None else gate.expand_as(x), eps)
 
 
 register("gated_residual", _gated_residual, lambda x, *_: x.new_empty(x.shape))

@@ -1,5 +1,6 @@
 """A program holds one token in registers, so the stream and the branch are each read once."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,9 +14,10 @@ def gated_residual(
     x: Tensor, branch: Tensor, weight: Tensor, gate: Tensor | None, eps: float
 ) -> Tensor:
     batch, tokens, width = x.shape
-    lanes, y = next_power_of_two(width), x.new_empty(x.shape)
+    x = x.contiguous()
+    lanes, y = next_power_of_two(width), torch.empty_like(x)
     _gated_residual[(batch * tokens,)](
-        x.contiguous(),
+        x,
         branch.contiguous(),
         weight.contiguous(),
         gate,

@@ -25,12 +25,14 @@ def norm_rope(x: Tensor, weight: Tensor, turns: Tensor, eps: float) -> Tensor:
 
 def _norm_rope(x: Tensor, weight: Tensor, turns: Tensor, eps: float) -> Tensor:
     batch, tokens, _, width = x.shape
-    if turns.dtype != torch.complex64 or turns.shape[1:] != (tokens, width / 2):
+    shapes = (width,), (batch, tokens, width / 2)
+    if (weight.shape, turns.shape) != shapes or turns.dtype != torch.complex64:
         raise ValueError(
-            f"the rotary table must be complex64 of shape ({batch}, {tokens}, {width / 2:g}), "
-            f"not {turns.dtype} of shape {tuple(turns.shape)}"
+            f"x of shape {tuple(x.shape)} needs a weight of shape ({width},) and a complex64 "
+            f"table of shape ({batch}, {tokens}, {width / 2:g}), not {tuple(weight.shape)} and "
+            f"{turns.dtype} of shape {tuple(turns.shape)}"
         )
-    return op(x, weight.view(width), turns.expand(batch, -1, -1), eps)
+    return op(x, weight, turns, eps)
 
 
 register("norm_rope", _norm_rope, lambda x, *_: x.new_empty(x.shape))

@@ -14,9 +14,10 @@ def norm_rope(x: Tensor, weight: Tensor, turns: Tensor, eps: float) -> Tensor:
     batch, tokens, heads, width = x.shape
     lanes = next_power_of_two(width)
     rows = min(next_power_of_two(heads), max(1, TILE // lanes))
-    y = x.new_empty(x.shape)
+    x = x.contiguous()
+    y = torch.empty_like(x)
     _norm_rope[(batch * tokens, ceil_div(heads, rows))](
-        x.contiguous(),
+        x,
         weight.contiguous(),
         torch.view_as_real(turns.contiguous()),
         y,
