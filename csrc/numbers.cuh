@@ -1,6 +1,6 @@
 // The element types that a host may name in a define, and their way to and from fp32.
 #pragma once
-#include "half.cuh"
+#include "types.cuh"
 
 struct bfloat16 { u16 bits; };
 struct float16 { u16 bits; };
@@ -12,12 +12,8 @@ template <class A> constexpr bool SAME<A, A> = true;
 
 __device__ inline float to_float(float value) { return value; }
 __device__ inline float to_float(int8 value) { return value; }
-__device__ inline float to_float(bfloat16 value) { return __uint_as_float(u32(value.bits) << 16); }
-__device__ inline float to_float(float16 value) {
-  float wide;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
-  return wide;
-}
+__device__ inline float to_float(bfloat16 value) { return element<BFLOAT16>(value.bits); }
+__device__ inline float to_float(float16 value) { return element<FLOAT16>(value.bits); }
 
 // These two round to the 16-bit type that BF16 selects, as half.cuh does.
 template <class T> __device__ inline T from_float(float value) {

@@ -6,6 +6,7 @@
 // Defined by the host: D, BF16, SOURCE, GRID, ROTATION, STATIC (the row scale is given), SWIZZLED,
 // LEADS (our GEMM comes next), each operand's type and sharing, and the tuning: WARPS, VECTORS,
 // REGISTERS and EARLY.
+#include "activation.cuh"
 #include "producers_output.cuh"
 #include "streaming.cuh"
 
@@ -42,12 +43,6 @@ __device__ inline float normalize(float (&values)[VALUES], float eps) {
   return fmaf(miss, 0.5f * estimate, estimate);  // a Newton step
 }
 
-// Tanh GELU is also z times a sigmoid: of 2·√(2/π)·(z + 0.044715·z³).
-__device__ inline float activate(float z) {
-  const float logit = SOURCE == SWIGLU ? z : z * (1.59576912f + 0.0713548163f * z * z);
-  return __fdividef(z, 1.f + __expf(-logit));
-}
-
 extern "C" __global__ void __maxnreg__(REGISTERS) producers(const Arguments arguments) {
   __builtin_assume(threadIdx.x < THREADS);
   await_previous_kernel();
@@ -81,7 +76,7 @@ extern "C" __global__ void __maxnreg__(REGISTERS) producers(const Arguments argu
   float values[VALUES];
 #pragma unroll
   for (int i = 0; i < VALUES; ++i) {
-    values[i] = SOURCE == GELU || SOURCE == SWIGLU ? activate(x[i]) : x[i];
+    values[i] = SOURCE == GELU || SOURCE == SWIGLU ? activate(x[i], SOURCE == SWIGLU) : x[i];
     if (SOURCE == SWIGLU) values[i] *= up[i];
   }
   const float factor = SOURCE == LAYER || SOURCE == RMS ? normalize(values, arguments.eps) : 1.f;

@@ -3,7 +3,7 @@
 // Where D is a multiple of 8, every row starts on a multiple of 16 bytes (8 for one-byte types).
 // Other widths go element by element.
 #pragma once
-#include "types.cuh"
+#include "numbers.cuh"
 
 constexpr bool ALIGNED = D % 8 == 0;
 
@@ -74,9 +74,7 @@ __device__ inline float across_warps(float value, float (&partials)[COUNT], Comb
 
 template <int COUNT>
 __device__ inline float block_sum(float value, float (&partials)[COUNT]) {
-#pragma unroll
-  for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
-  return across_warps(value, partials, [](float a, float b) { return a + b; });
+  return across_warps(sum_over_warp(value), partials, [](float a, float b) { return a + b; });
 }
 
 // Magnitudes are ordered like their bits, with NaN above them all.

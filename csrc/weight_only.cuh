@@ -9,6 +9,7 @@
 //
 // A "vector" is 16 bytes of one row, and an "octet" is eight consecutive columns.
 #pragma once
+#include "activation.cuh"
 #include "streaming.cuh"
 
 enum Activation { NONE, GELU, SWIGLU, GEGLU };
@@ -121,9 +122,7 @@ struct Epilogue {
   __device__ u16 operator()(float sum, float up_sum) const {
     const float z = sum * SHORTFALL * scale[0] + widen(bias[0]);
     if (ACTIVATION == NONE) return narrow(z);
-    // Tanh GELU is also z times a sigmoid: of 2·√(2/π)·(z + 0.044715·z³).
-    const float logit = ACTIVATION == SWIGLU ? z : z * (1.59576912f + 0.0713548163f * z * z);
-    const float active = __fdividef(z, 1.f + __expf(-logit));
+    const float active = activate(z, ACTIVATION == SWIGLU);
     return narrow(GATED ? active * (up_sum * SHORTFALL * scale[GATED] + widen(bias[GATED])) : active);
   }
 };

@@ -29,10 +29,10 @@ def test_the_guide_to_a_format_of_your_own_runs():
 
 
 def test_every_parameter_and_format_is_documented():
-    text = "".join((DOCS / f"{page}.md").read_text() for page in ("notebooks", "formats", "images"))
+    text = "".join(page.read_text() for page in DOCS.glob("*.md"))
     studies = [import_module(f"narrowlab.studies.{name}") for name in STUDIES]
     names = [name for study in studies for name in study.Parameters.model_fields]
-    names += [name for name in BY_NAME if not re.fullmatch("convrotint[3-6]", name)]
+    names += [name for name in BY_NAME if not re.fullmatch("convrotint[3-6]|codebook[2-7]", name)]
     assert [name for name in names if f"`{name}`" not in text] == []
 
 

@@ -126,3 +126,11 @@ def test_what_cannot_be_saved_is_refused(path):
         nl.save(mlp(), path.parent)
     with pytest.raises(ValueError, match="did you mean 'comfy'"):
         nl.save(mlp(), path, layout="comfyui")
+
+
+@pytest.mark.parametrize("key", ["permutation", "signs", "row_norms"])
+def test_a_damaged_rotation_or_norm_is_named(path, key):
+    nl.save(nl.quantize(dense(), "codebook4"), path)
+    rewrite(path, lambda tensors, _: tensors[key].fill_(torch.nan if "norms" in key else 0))
+    with pytest.raises(ValueError, match=f"is damaged: its {key}"):
+        nl.load(dense(), path)

@@ -71,17 +71,17 @@ class Trace:
 
 
 # Shared by all threads on purpose: autograd runs the backward pass on one of its own.
-_traces: list[Trace] = []
+traces: list[Trace] = []
 
 
 @contextmanager
 def trace(*, reference_only: bool = False) -> Iterator[Trace]:
     """Record what each op chooses, optionally holding all of them to their references."""
-    _traces.append(Trace(reference_only, {}))
+    traces.append(Trace(reference_only, {}))
     try:
-        yield _traces[-1]
+        yield traces[-1]
     finally:
-        _traces.pop()
+        traces.pop()
 
 
 class Op(Generic[Output]):
@@ -102,14 +102,14 @@ class Op(Generic[Output]):
 
     def __call__(self, *args: Any, impl: str = "auto") -> Output:
         chosen = self.choose(*args) if impl == "auto" else self._named(impl, args)
-        if _traces:
-            _traces[-1].chosen[self.name] = chosen
+        if traces:
+            traces[-1].chosen[self.name] = chosen
         return _launch(chosen, args)
 
     def choose(self, *args: Any) -> Impl:
         """The fastest implementation that applies."""
         impls = self._for_gpu if args[0].is_cuda else self._for_cpu if args[0].is_cpu else []
-        if not impls or (_traces and _traces[-1].reference_only):
+        if not impls or (traces and traces[-1].reference_only):
             return self.reference
         reason = None
         for impl in impls:

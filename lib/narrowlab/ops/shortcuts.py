@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
 from narrowlab.ops.arguments import span
-from narrowlab.ops.dispatch import _traces
+from narrowlab.ops.dispatch import traces
 
 MOST_KEYS, MOST_FOR_A_KEY = 1024, 8
 
@@ -47,7 +47,7 @@ class Shortcuts:
 
     def run(self, inputs: tuple[Any, ...], options: tuple[Any, ...], out: Any) -> Any:
         """`out` is None, a tensor, or a tuple of three tensors and their description."""
-        if torch.compiler.is_compiling() or _traces:
+        if torch.compiler.is_compiling() or traces:
             return self.checked(inputs, options, out)[0]
         slots, kind = (
             (inputs + out[:3], out[3:]) if isinstance(out, tuple) else ((*inputs, out), ())

@@ -10,8 +10,11 @@ from narrowlab.formats.libraries import Library
 from narrowlab.formats.registry import BF16, BY_NAME
 from narrowlab.measure.environment import environment
 from narrowlab.numerics import sylvester
-from narrowlab.ops import codebook, decode, gemm, nvfp4_gemm, shuffle, tokens, weight_only
+from narrowlab.ops import codebook, decode, gemm, gradient, nvfp4_gemm, shuffle, tokens, weight_only
 from narrowlab.ops.dispatch import Op
+from narrowlab.ops.int8_linear import int8_linear
+from narrowlab.ops.producers import produce
+from narrowlab.ops.producers.recipe import Operands, Recipe
 from narrowlab.results.wording import describe
 from narrowlab.studies import layers
 from narrowlab.studies.runner import Skipped, Wrong
@@ -36,6 +39,7 @@ def _kernels(device: torch.device) -> Iterator[Line]:
     int8, fp8, fp4 = (tokens.quantize_tokens(x, grid, 256) for grid in ("int8", "e4m3", "nvfp4"))
     w4 = weight_only.quantize(x, 4)
     basis, shape = sylvester.draw(size, device), (size, size)
+    packed, norm = (fp4.codes, None, 4, fp4.scales), Recipe("layer", 1e-5, None, 1, None, x.dtype)
     few = int8.codes[:4], int8.scales[:4]
     indexed, leveled = (
         format.weight(format.quantize(x), shape) for format in (Codebook("", 4), CodebookA4("", 4))
@@ -45,6 +49,11 @@ def _kernels(device: torch.device) -> Iterator[Line]:
         ("unpack integers", decode.unpack_ints, (fp4.codes, None, 4)),
         ("unpack NVFP4", decode.unpack_nvfp4, (fp4.codes, fp4.block_scales)),
         ("int8 GEMM", gemm.scaled_gemm, (*int8[:2], *int8[:2], None, x.dtype)),
+        ("int8 layer, few tokens", int8_linear, (x[:4], "int8", 256, *packed, None)),
+        ("int8 layer", int8_linear, (x, "int8", 256, *packed, None)),
+        ("16-bit gradient", gradient.float_gradient, (x, *int8[:2], 256)),
+        ("int8 gradient", gradient.int8_gradient, (x, *int8[:2], 256)),
+        ("producer", produce, (x, Operands(), norm, (torch.empty_like(x),))),
         ("FP8 GEMM", gemm.scaled_gemm, (*fp8[:2], *fp8[:2], None, x.dtype)),
         ("NVFP4 GEMM", nvfp4_gemm.nvfp4_gemm, (*fp4, *fp4, None, x.dtype)),
         ("weight-only linear", weight_only.linear, (x[:4], w4, None, None, None)),

@@ -10,6 +10,7 @@ COLOURS = {
     "fp16": "#7b8494",
     "fp32": "#7b8494",
     "convrot8": "#1d5fd6",
+    "convrot8+backward=int8": "#6c3fd1",
     "convrotint8": "#14337f",
     "convrotint7": "#5aa2f2",
     "convrotint6": "#12b0cf",

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from narrowlab.formats.base import Slot
 from narrowlab.formats.checkpoint.contents import Contents, Layer, join, plain_tensors
+from narrowlab.formats.codebook import Codebook
 from narrowlab.formats.convolution import MATRIX, QuantConv2d, filter_matrix
 from narrowlab.formats.layer import QuantLinear
 from narrowlab.formats.linears import is_linear, shape_of, weight_of, why_not_plain
@@ -120,3 +121,5 @@ def _check_layer(path: str, layer: Layer, module: nn.Module) -> None:
             )
         if found[key].dtype == torch.float32 and not layer.tensors[key].isfinite().all():
             raise ValueError(f"layer {path!r} is damaged: its {key} hold NaN or infinity")
+    if isinstance(layer.format, Codebook) and (reason := layer.format.why_damaged(layer.tensors)):
+        raise ValueError(f"layer {path!r} is damaged: {reason}")
