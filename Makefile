@@ -13,7 +13,7 @@ lab: $(VENV)/.installed
 test: $(VENV)/.installed-dev lint
 	$(BIN)/pytest -q -rs --numprocesses auto --maxprocesses 8 --dist loadgroup
 
-test-slow: $(VENV)/.installed-dev  ## downloads two small language models
+test-slow: $(VENV)/.installed-dev  ## downloads small models, and installs afresh (15 GB)
 	$(BIN)/pytest -q -rsP -m slow
 
 lint: $(VENV)/.installed-dev
@@ -22,8 +22,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-reference: $(VENV)/.installed  ## redraw the stored runs; needs no GPU
+reference: $(VENV)/.installed  ## redraw the stored runs and reports/index.html; needs no GPU
 	for run in reports/reference/*/; do $(BIN)/narrowlab report $$run || exit; done
+	$(BIN)/narrowlab index
 
 chart: $(VENV)/.installed-dev  ## redraw the README's picture; needs Chromium
 	$(BIN)/python tools/readme_chart.py

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from narrowlab.cli import app
 from narrowlab.results import store
 from narrowlab.views.palette import colour
-from support import ROOT
+from support import ROOT, papermill
 
 pytestmark = pytest.mark.xdist_group("notebooks")
 
@@ -41,12 +41,6 @@ class Mine:
 
 formats = [Mine()]
 """
-
-
-def papermill(notebook, folder, *arguments, env=None):
-    command = [sys.executable, "-m", "papermill", notebook, folder / "out.ipynb"]
-    command += ["-p", "out", folder / "run", "-p", "preset", "smoke", *arguments]
-    return subprocess.run(command, cwd=ROOT / "notebooks", capture_output=True, text=True, env=env)
 
 
 def narrowlab(*arguments):
@@ -108,6 +102,27 @@ def test_a_stored_run_replays(micro_run, tmp_path):
     assert store.read(tmp_path / "run") == store.read(micro_run / "run")
 
 
+def test_compare_draws_two_stored_runs(micro_run, tmp_path, open_offline):
+    command = [sys.executable, "-m", "papermill", ROOT / "notebooks" / "compare.ipynb"]
+    command += [tmp_path / "out.ipynb", "-p", "out", tmp_path]
+    command += ["-p", "before", micro_run / "run", "-p", "after", micro_run / "run"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    page = open_offline(tmp_path / "report.html")
+    assert page.locator(".finding").inner_text().startswith("No regression")
+    assert page.locator(".chart:has(.trace)").count() == 1
+
+
+def test_init_copies_the_notebooks_and_keeps_an_edited_one(tmp_path):
+    folder = tmp_path / "new" / "study"
+    assert narrowlab("init", folder).exit_code == 0
+    assert {path.stem for path in folder.iterdir()} >= {"micro", "compare"}
+    assert (folder / "ffn.ipynb").read_bytes() == (ROOT / "notebooks" / "ffn.ipynb").read_bytes()
+    (folder / "micro.ipynb").write_text("mine")
+    assert "micro.ipynb, which differs" in narrowlab("init", folder).output
+    assert (folder / "micro.ipynb").read_text() == "mine"
+
+
 def test_a_misspelt_parameter_stops_the_notebook_before_it_measures(tmp_path):
     done = papermill("micro.ipynb", tmp_path, "-p", "m", "4096")
     assert done.returncode == 1 and "did you mean 'M'" in done.stderr
@@ -147,6 +162,7 @@ def test_vram_drift_through_the_command_line(tmp_path, open_offline):
         (["run", "micro", "-p", "out", ROOT / "README.md"], "is a file"),
         (["report", "nowhere"], "no such file"),
         (["report", ROOT / "notebooks" / "micro.ipynb"], "has not been run"),
+        (["init", ROOT / "README.md"], "is a file"),
         (["doctor", "--device", "tpu"], "did you mean 'cpu'"),
     ],
 )

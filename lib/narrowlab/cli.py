@@ -1,5 +1,6 @@
 """The `narrowlab` command. Heavy imports wait inside the commands that need them."""
 
+import shlex
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from narrowlab.results import store
+from narrowlab.results.atomic import write_text
 from narrowlab.results.wording import suggest
 from narrowlab.runtime.paths import bundled
 
@@ -76,8 +78,7 @@ def report(
 ) -> None:
     """Draw a stored run, or export a notebook, as one HTML file that works offline."""
     with _plain_errors():
-        if out is not None and out.suffix.lower() not in (".html", ".htm"):
-            raise ValueError(f"--out must name an .html file, not {out}")
+        _check_html(out)
         if source.suffix.lower() == ".ipynb":
             from narrowlab.views.notebook import export
 
@@ -88,6 +89,58 @@ def report(
             target = out or store.result_path(source).with_name(store.REPORT_FILE)
             draw(store.read(source)).save(target)
     typer.echo(target)
+
+
+@app.command()
+def compare(
+    before: Annotated[Path, typer.Argument(help="The earlier run's folder or result.json.")],
+    after: Annotated[Path, typer.Argument(help="The later one's.")],
+    threshold: Annotated[str, typer.Option(help="Changes within this are the same.")] = "5%",
+    out: Annotated[Path | None, typer.Option(help="Also draw it, as this HTML file.")] = None,
+) -> None:
+    """Say what got faster or slower. Exits with 1 on a regression, and so can fail a CI job."""
+    from narrowlab.results import comparison
+    from narrowlab.views.compare import as_text, draw
+
+    with _plain_errors():
+        _check_html(out)
+        if out and out.name == store.REPORT_FILE and out.with_name(store.RESULT_FILE).exists():
+            raise ValueError(f"--out: {out} is a run's own report; name another file")
+        margin = comparison.parse_threshold(threshold)
+        compared = comparison.compare(store.read(before), store.read(after), margin)
+        if out:
+            draw(compared).save(out)
+        typer.echo(as_text(compared))
+    raise typer.Exit(1 if compared.regressed else 0)
+
+
+@app.command()
+def index(
+    folder: Annotated[Path | None, typer.Argument(help="By default, reports/.")] = None,
+) -> None:
+    """Write index.html: every run under FOLDER, with its finding and a link to its report."""
+    from narrowlab.views.index import write_index
+
+    with _plain_errors():
+        typer.echo(write_index(folder or store.reports_root()))
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(help="Made if it does not exist.")]) -> None:
+    """Copy the notebooks into FOLDER. A notebook that is already there is kept."""
+    with _plain_errors():
+        if folder.exists() and not folder.is_dir():
+            raise ValueError(f"{folder} is a file; name a folder")
+        for source in sorted(bundled("notebooks").glob("*.ipynb")):
+            if source.name.startswith("out"):  # papermill's output, in a checkout
+                continue
+            if not (target := folder / source.name).exists():
+                write_text(target, source.read_text(encoding="utf-8"))
+                typer.echo(f"wrote {target}")
+            else:
+                edited = target.read_bytes() != source.read_bytes()
+                typer.echo(f"kept  {target}" + ", which differs from this version's" * edited)
+    typer.echo(f"Next: cd {shlex.quote(str(folder))} && papermill micro.ipynb out.ipynb")
 
 
 @app.command()
@@ -109,6 +162,11 @@ def doctor(
         typer.secho(heading, bold=True)
         for name, verdict in lines:
             typer.echo(f"  {name:<30}{verdict}")
+
+
+def _check_html(out: Path | None) -> None:
+    if out is not None and out.suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"--out must name an .html file, not {out}")
 
 
 def _notebook(study: str) -> Path:

@@ -13,6 +13,17 @@ from narrowlab.results.ratios import Ratio
 Value = str | float | Ratio | None
 
 
+class Link(str):
+    """Text that leads to `url` in a page, and is plain text anywhere else."""
+
+    url: str
+
+    def __new__(cls, text: str, url: str) -> "Link":
+        self = super().__new__(cls, text)
+        self.url = url
+        return self
+
+
 class Column(NamedTuple):
     title: str
     show: Callable[[Any], str] = str  # for numbers; the CSV keeps them unrounded

@@ -1,0 +1,112 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from narrowlab.cli import app
+from narrowlab.results import store
+from narrowlab.results.comparison import compare
+from results_support import CONTENDERS, synthetic
+from support import ROOT
+
+MICRO = ROOT / "reports" / "reference" / "micro"
+
+
+def redrawn(result, seed, slower=None):
+    """Every row's samples drawn anew from its own, and those of `slower` made 10% longer."""
+    generator, result = np.random.default_rng(seed), result.model_copy(deep=True)
+    for row in result.rows:
+        draw = generator.choice(row.samples_us or [0], len(row.samples_us))
+        row.samples_us = list(draw * (1.1 if row.contender == slower else 1))
+    return result
+
+
+@pytest.fixture(scope="module")
+def stored():
+    result = store.read(MICRO)
+    result.rows = result.select(mode={"clock": "device"})
+    return result
+
+
+def test_a_planted_slowdown_is_found_in_stored_samples(stored):
+    before, after = redrawn(stored, 0), redrawn(stored, 1, slower="convrot8")
+    planted = {row.key for row in stored.select("convrot8")}
+    worse, better = compare(before, after), compare(after, before)
+    assert {change.row.key for change in worse.having("slower")} == planted != set()
+    assert {change.row.key for change in better.having("faster")} == planted
+    assert worse.regressed and not better.regressed
+
+
+@pytest.mark.parametrize("seed", [2, 4])
+def test_two_draws_from_the_same_samples_are_the_same(stored, seed):
+    compared = compare(redrawn(stored, seed), redrawn(stored, seed + 1))
+    assert {change.verdict for change in compared.changes} == {"same"}
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later", "verdict", "regressed"),
+    [
+        ({}, {"samples_us": [60, 100, 180] * 3}, "inconclusive", False),
+        ({}, {"samples_us": [200, 200]}, "inconclusive", False),
+        ({}, {"samples_us": [0, 0, 0]}, "inconclusive", False),
+        ({"samples_us": []}, {"samples_us": []}, "untimed", False),
+        *(({}, {"status": status}, "broken", True) for status in ("failed", "wrong", "skipped")),
+        ({"status": "skipped"}, {"status": "failed"}, "broken", True),
+        ({"status": "failed"}, {}, "repaired", False),
+        ({}, {"contender": "other"}, "missing", False),
+    ],
+)
+def test_rows_that_cannot_be_judged_by_their_times(earlier, later, verdict, regressed):
+    before, after = synthetic(), synthetic()
+    before.rows[0] = before.rows[0].model_copy(update=earlier)
+    after.rows[0] = after.rows[0].model_copy(update=later)
+    compared = compare(before, after)
+    assert (compared.changes[0].verdict, compared.regressed) == (verdict, regressed)
+
+
+@pytest.fixture
+def runs(tmp_path, monkeypatch):
+    slow = synthetic(CONTENDERS | {"convrot8": (88, 0.012)})
+    slow.environment = {"versions": {"torch": "9"}}
+    changed = {"cut": {"complete": False}, "ffn": {"study": "ffn"}, "empty": {"rows": []}}
+    results = {name: synthetic().model_copy(update=update) for name, update in changed.items()}
+    for name, result in (results | {"old": synthetic(), "slow": slow}).items():
+        store.write(result, tmp_path / name)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "message"),
+    [
+        ("old old/result.json", 0, "No regression beyond 5% was found in 8 rows: 8 same."),
+        ("old slow", 1, "2 slower, 6 same. The worst is convrot8 on"),
+        ("slow old", 0, "differs torch: 9 → unset"),
+        ("old slow --threshold 15%", 0, "8 same"),
+        ("old cut", 1, "The later run stopped early"),
+        ("old slow --threshold 5", 2, "such as 5% or 0.05"),
+        ("old ffn", 2, "cannot compare a run of micro with one of ffn"),
+        ("old empty", 2, "share no measured case"),
+        ("old nowhere", 2, "no such file"),
+        ("old slow --out old/result.json", 2, "must name an .html file"),
+        ("old slow --out old/report.html", 2, "a run's own report"),
+    ],
+)
+def test_the_exit_status_can_fail_a_job(runs, arguments, code, message):
+    done = CliRunner().invoke(app, ["compare", *arguments.split()])
+    assert done.exit_code == code and message in done.output
+
+
+def test_comparing_needs_no_torch_and_its_page_no_network(runs, tmp_path, open_offline):
+    script = (
+        "import sys; sys.modules['torch'] = None; "
+        "import narrowlab.studies.compare; from narrowlab.cli import app; app()"
+    )
+    command = [sys.executable, "-c", script, "compare", "old", "slow", "--out", "page.html"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (1, "")
+    page = open_offline(tmp_path / "page.html")
+    assert page.locator("#changes .scatterlayer .point").count() == 8
+    assert page.locator("#rows tbody td").first.inner_text() == "slower"
+    assert page.locator("#differences").get_by_text("torch").count()
