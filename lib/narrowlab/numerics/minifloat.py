@@ -42,6 +42,12 @@ def encode_e2m1(x: Tensor) -> Tensor:
     return index.to(torch.uint8) | ((x < 0).to(torch.uint8) << 3)
 
 
+def round_e2m1(magnitudes: Tensor) -> Tensor:
+    """The values that `encode_e2m1` gives to fp32 magnitudes, which are overwritten."""
+    steps = torch.where(magnitudes > 4, 2.0, torch.where(magnitudes > 2, 1.0, 0.5))
+    return magnitudes.clamp_(max=E2M1_MAX).div_(steps).sub_(0.5).ceil_().mul_(steps)
+
+
 def decode_e2m1(nibbles: Tensor) -> Tensor:
     """The fp32 values of E2M1 nibbles."""
     wide = nibbles.to(torch.int16)

@@ -13,11 +13,13 @@ from narrowlab.numerics.minifloat import (
     decode_e4m3,
     encode_e2m1,
     encode_e4m3,
+    round_e2m1,
 )
 from narrowlab.numerics.scales import divide, row_scales
 
 BLOCK = 16
 LIMIT = E2M1_MAX * E4M3_MAX
+FRACTIONS = [percent / 100 for percent in range(70, 111, 5)]  # of amax/6; the first wins ties
 
 
 def encode(x: Tensor, *, search: bool = False) -> tuple[Tensor, Tensor]:
@@ -54,12 +56,13 @@ def _nibbles(blocks: Tensor, scales: Tensor) -> Tensor:
 
 
 def _search(blocks: Tensor, full: Tensor) -> Tensor:
-    best, least = encode_e4m3(full), torch.full_like(full, torch.inf)
-    for percent in range(70, 111, 5):
-        candidate = encode_e4m3(full * (percent / 100))
-        scales = decode_e4m3(candidate)
-        decoded = decode_e2m1(_nibbles(blocks, scales)).mul_(scales)
-        error = decoded.sub_(blocks).square_().sum(-1, keepdim=True)
-        best = torch.where(error < least, candidate, best)
-        least = torch.minimum(error, least)
-    return best
+    """In few operations, since on a GPU their launches take longer than their work."""
+    candidates = encode_e4m3(full * full.new_tensor(FRACTIONS))
+    magnitudes = blocks.abs()
+
+    def error(scales: Tensor) -> Tensor:
+        rounded = round_e2m1(magnitudes / torch.where(scales == 0, 1.0, scales))
+        return rounded.mul_(scales).sub_(magnitudes).square_().sum(-1, keepdim=True)
+
+    errors = torch.cat([error(scales) for scales in decode_e4m3(candidates).split(1, -1)], -1)
+    return candidates.gather(-1, errors.argmin(-1, keepdim=True))
