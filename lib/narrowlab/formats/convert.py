@@ -2,6 +2,7 @@
 
 import warnings
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from torch import nn
@@ -26,16 +27,18 @@ def quantize(
     min_features: int = 0,
     *,
     convolutions: bool = False,
+    formats: Iterable[Any] = (),
 ) -> Model:
     """Convert the linear layers of `model` in place, freeze them, and return it.
 
-    `format` is a name, a format object, or a mapping from layer patterns to either. `include` and
+    `format` is a name, a format object, a mapping from layer patterns to either, or the path of a
+    recipe; `formats` are the objects for any of your own that the recipe names. `include` and
     `exclude` are glob patterns over the components of layer names. Layers with fewer than
     `min_features` inputs or outputs stay as they are. With `convolutions`, the weights of
     `nn.Conv2d` are stored in the format too, and decoded on each call. `plan` shows the outcome
     beforehand.
     """
-    steps = Planner(model, format, include, exclude, min_features, convolutions).steps()
+    steps = Planner(model, format, include, exclude, min_features, convolutions, formats).steps()
     chosen = [(step, step.format) for step in steps if step.format and not step.reason]
     if not chosen and not any(step.reason == KEPT for step in steps):
         raise ValueError(f"no layer can be converted: {_by_reason(steps) or 'there is none'}")

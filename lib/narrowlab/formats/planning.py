@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +14,9 @@ from narrowlab.formats.base import Shape
 from narrowlab.formats.convolution import has_matrix
 from narrowlab.formats.layer import QuantLinear, encode
 from narrowlab.formats.libraries import Library, is_library_weight, why_unavailable
-from narrowlab.formats.linears import shape_of, weight_of, why_not_plain
+from narrowlab.formats.linears import is_linear, shape_of, weight_of, why_not_plain
 from narrowlab.formats.patterns import Patterns, as_list, best_match
+from narrowlab.formats.recipe import as_recipe
 from narrowlab.formats.registry import BF16, AnyFormat, resolve
 from narrowlab.formats.storage import leaves, resident_bytes, storage_id
 from narrowlab.results.wording import suggest
@@ -52,10 +53,12 @@ def plan(
     min_features: int = 0,
     *,
     convolutions: bool = False,
+    formats: Iterable[Any] = (),
 ) -> "pandas.DataFrame":
     """What `quantize` would do with the same arguments, one row a weight. Changes nothing."""
     import pandas
 
+    planner = Planner(model, format, include, exclude, min_features, convolutions, formats)
     columns = ["layer", "shape", "status", "format", "reason", "bytes_before", "bytes_after"]
     rows = [
         (
@@ -67,7 +70,7 @@ def plan(
             step.bytes_before,
             step.bytes_after,
         )
-        for step in Planner(model, format, include, exclude, min_features, convolutions).steps()
+        for step in planner.steps()
     ]
     return pandas.DataFrame(rows, columns=columns)
 
@@ -89,12 +92,20 @@ class Planner:
         exclude: Patterns,
         min_features: int,
         convolutions: bool = False,
+        formats: Iterable[Any] = (),
     ) -> None:
         expect_module(model)
         if not isinstance(min_features, int) or min_features < 0:
             raise ValueError(f"min_features must be a whole number, got {min_features!r}")
-        recipe = format if isinstance(format, Mapping) else {"*": format}
-        self.recipe = {pattern: resolve(recipe[pattern]) for pattern in as_list(recipe, "a recipe")}
+        self.by_name: dict[str, AnyFormat] = {}
+        self.by_pattern: dict[str, AnyFormat] = {}
+        if recipe := as_recipe(format):
+            modules = model.named_modules(remove_duplicate=False)
+            layers = [name for name, one in modules if is_linear(one) or isinstance(one, nn.Conv2d)]
+            self.by_name = recipe.formats_for(layers, formats)
+        else:
+            given = format if isinstance(format, Mapping) else {"*": format}
+            self.by_pattern = {key: resolve(given[key]) for key in as_list(given, "a recipe")}
         self.include = ["*"] if include is None else as_list(include, "include")
         self.exclude = as_list(exclude, "exclude")
         self.min_features, self.convolutions = min_features, convolutions
@@ -110,10 +121,16 @@ class Planner:
     def steps(self) -> list[Step]:
         self._warn_of_idle_patterns()
         steps: list[Step] = []
-        for module in self.names:
-            is_candidate = has_matrix(module, self.convolutions)
+        for module, names in self.names.items():
+            is_named = any(name in self.by_name for name in names)
+            is_candidate = has_matrix(module, self.convolutions or is_named)
             steps += [self._step(module)] if is_candidate else self._other_weights(module)
         return steps
+
+    def convertible(self) -> list[Step]:
+        """The wanted layers that some format could take. The planner's own must be `BF16`."""
+        wanted = [step for step in self.steps() if step.reason in (None, KEPT)]
+        return [step for step in wanted if not self._why_impossible(step.module, BF16)]
 
     def _step(self, layer: nn.Module) -> Step:
         names = self.names[layer]
@@ -121,8 +138,10 @@ class Planner:
         size = sum(leaf.nbytes for key, tensor in own if key != "bias" for leaf in leaves(tensor))
         lazy = isinstance(layer._parameters.get("weight"), nn.parameter.UninitializedParameter)
         step = Step(names[0], layer, () if lazy else shape_of(layer), size, size)
-        if (pattern := best_match(self.recipe, names)) is not None:
-            step.format = self.recipe[pattern]
+        if (pattern := best_match(self.by_pattern, names)) is not None:
+            step.format = self.by_pattern[pattern]
+        else:
+            step.format = next(filter(None, map(self.by_name.get, names)), None)
         step.reason = self._why_unwanted(step)
         step.expected = step.reason is not None
         if step.format and not step.reason:
@@ -196,7 +215,7 @@ class Planner:
 
     def _warn_of_idle_patterns(self) -> None:
         names = [name for aliases in self.names.values() for name in aliases]
-        for pattern in (*self.recipe, *self.include, *self.exclude):
+        for pattern in (*self.by_pattern, *self.include, *self.exclude):
             if best_match([pattern], names) is None:
                 parts = sorted({part for name in names for part in name.split(".") if part})
                 hint = f"; {suggest(pattern, parts)}" if parts else ""
@@ -217,11 +236,18 @@ def _real_device(weight: Tensor) -> torch.device:
     return torch.device("cpu") if weight.is_meta else weight.device
 
 
+def declared_bytes(format: AnyFormat, shape: Shape) -> int | None:
+    """The size of a converted weight, where that is known without converting one."""
+    if isinstance(format, Library) or not (layout := format.layout(shape)):
+        return None
+    return sum(math.prod(slot.shape) * slot.dtype.itemsize for slot in layout.values())
+
+
 def _converted_bytes(format: AnyFormat, weight: Tensor, shape: Shape) -> int:
     if isinstance(format, Library):
         return resident_bytes(format.sample(shape, _real_device(weight), weight.dtype))
-    if layout := format.layout(shape):
-        return sum(math.prod(slot.shape) * slot.dtype.itemsize for slot in layout.values())
+    if size := declared_bytes(format, shape):
+        return size
     if weight.is_meta:
         weight = torch.randn(shape, generator=torch.Generator(), device="cpu").to(weight.dtype)
     return sum(tensor.nbytes for tensor in encode(format, weight).values())
