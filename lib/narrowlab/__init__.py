@@ -15,11 +15,22 @@ if TYPE_CHECKING:
     from narrowlab.formats.lora import merge_lora
     from narrowlab.formats.planning import plan
 
-__all__ = ["QuantFFN", "fuse", "load", "merge_lora", "ops", "plan", "quantize", "save"]
+__all__ = [
+    "QuantFFN",
+    "check_format",
+    "fuse",
+    "load",
+    "merge_lora",
+    "ops",
+    "plan",
+    "quantize",
+    "save",
+]
 __version__ = "0.1.0"
 
 _HOMES = {
     "QuantFFN": "formats.ffn",
+    "check_format": "studies.hazards",
     "fuse": "formats.fusion",
     "load": "formats.checkpoint",
     "merge_lora": "formats.lora",

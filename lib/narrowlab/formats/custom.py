@@ -12,7 +12,10 @@ LIVE: WeakValueDictionary[str, "Custom"] = WeakValueDictionary()  # by handle
 
 
 class Custom(Format):
-    """Wraps any object with `name`, `quantize`, `dequantize` and, optionally, `linear`."""
+    """Wraps any object with `name`, `quantize` and `dequantize`.
+
+    `linear` and `why_not` are optional.
+    """
 
     def __init__(self, definition: Any) -> None:
         if isinstance(definition, type):
@@ -48,6 +51,11 @@ class Custom(Format):
     @property
     def operand_bits(self) -> int:
         return 4 if self.has_linear else 16  # unknown, so assume the most favourable
+
+    def why_not(self, shape: Shape) -> str | None:
+        ask = getattr(self.definition, "why_not", None)
+        reason = ask(torch.Size(shape)) if ask else None
+        return str(reason) if reason else None
 
     def quantize(self, weight: Tensor) -> Tensors:
         # The copy lets a definition work in place, and keeps the layer whole if it then fails.

@@ -1,0 +1,95 @@
+"""Does a researcher's format go wherever a frozen `nn.Linear` goes?"""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from narrowlab.formats.libraries import Library
+from narrowlab.formats.registry import resolve
+from narrowlab.measure import state
+from narrowlab.results.wording import describe
+from narrowlab.runtime.device import synchronize
+from narrowlab.studies.hazards import numbers, usage
+from narrowlab.studies.hazards.subject import Subject
+from narrowlab.studies.parameters.common import parse_device
+from narrowlab.studies.runner import Skipped, Wrong
+
+# Each raises, or says what it saw.
+CHECKS: dict[str, Callable[[Subject], str]] = {
+    "Round trip": numbers.round_trip,
+    "Product": numbers.product,
+    "Shapes": numbers.shapes,
+    "Layout": numbers.layout,
+    "Zeros": numbers.zeros,
+    "Range": numbers.magnitudes,
+    "Bad token": numbers.bad_token,
+    "Old memory": numbers.old_memory,
+    "Life cycle": usage.life_cycle,
+    "Modes": usage.modes,
+    "Compile": usage.compiles,
+    "Adapters": usage.adapters,
+    "Structure": usage.structure,
+    "Files": usage.files,
+    "Global state": usage.global_state,
+    "Worker": usage.travels,
+    # Last, since a fault in these can leave the GPU unusable.
+    "Launch": usage.launch,
+    "Size": numbers.size,
+}
+
+
+class Verdict(NamedTuple):
+    status: Literal["passed", "failed", "skipped"]
+    detail: str
+
+
+class Verdicts(dict[str, Verdict]):
+    """By hazard. It prints as a table."""
+
+    def __init__(self, title: str, verdicts: dict[str, Verdict]) -> None:
+        super().__init__(verdicts)
+        self.title = title
+
+    @property
+    def failed(self) -> list[str]:
+        return [hazard for hazard, verdict in self.items() if verdict.status == "failed"]
+
+    def __repr__(self) -> str:
+        counts = Counter(verdict.status for verdict in self.values())
+        summary = ", ".join(f"{number} {status}" for status, number in counts.items())
+        lines = [
+            f"{hazard:<13} {status.upper() if status == 'failed' else status:<8} {detail}"
+            for hazard, (status, detail) in self.items()
+        ]
+        return "\n".join([f"{self.title}: {summary}", *lines])
+
+
+def check_format(format: Any, device: str | torch.device = "auto") -> Verdicts:
+    """Try `format` on the inputs and in the settings where quantized layers tend to go wrong.
+
+    It runs in this process, on the best device unless another is named, and changes nothing.
+    """
+    resolved, where = resolve(format), torch.device(parse_device(device))
+    if isinstance(resolved, Library):
+        raise ValueError(f"{resolved.name} is {resolved.library}'s; check a format of your own")
+    subject = Subject(resolved, where)
+    verdicts = {hazard: _verdict(check, subject) for hazard, check in CHECKS.items()}
+    return Verdicts(f"{resolved.name} on {where}", verdicts)
+
+
+def _verdict(check: Callable[[Subject], str], subject: Subject) -> Verdict:
+    try:
+        with state.preserved(subject.device), warnings.catch_warnings(), subject.current():
+            warnings.filterwarnings("ignore", "left unquantized")
+            subject.restart()
+            detail = check(subject)
+            synchronize(subject.device)
+    except Skipped as reason:
+        return Verdict("skipped", str(reason))
+    except Exception as error:
+        cause = str(error) if isinstance(error, Wrong) else describe(error)
+        return Verdict("failed", f"{subject.trying}: {cause}" if subject.trying else cause)
+    return Verdict("passed", detail)
