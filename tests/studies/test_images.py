@@ -118,6 +118,22 @@ def test_random_weights_give_times_and_no_pictures(tmp_path, monkeypatch):
     assert "random weights" in report.finding and not list(tmp_path.glob("*.png"))
 
 
+def test_torchaos_row_wise_fp8_finds_a_scale_for_every_token_of_the_random_model(monkeypatch):
+    from torchao.quantization import Float8Tensor, PerRow
+
+    def check(_, inputs):
+        quantized = Float8Tensor.from_hp(inputs[0], granularity=PerRow())
+        finite.append(bool(quantized.dequantize().isfinite().all()))
+
+    monkeypatch.setattr(random_zimage, "TRANSFORMER", zimage_support.TRANSFORMER)
+    model, finite = random_zimage.transformer().requires_grad_(False), []
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_pre_hook(check)
+    model([torch.randn(16, 1, 6, 6)], torch.ones(1), [torch.randn(20, 64)])  # both get padded
+    assert len(finite) > 28 and all(finite)
+
+
 def test_the_random_model_has_the_size_of_the_real_one():
     with torch.device("meta"):
         pipeline = random_zimage.pipeline(torch.device("meta"), torch.bfloat16, 0)

@@ -1,5 +1,6 @@
 """Each contender's denoiser: checked on one step, then timed and judged on whole images."""
 
+import math
 import re
 import zlib
 from dataclasses import dataclass, replace
@@ -59,6 +60,8 @@ class Bench:
     def _convert(self, format: AnyFormat | None) -> Contender:
         model = variants.converted(self.dense, format, self.layers) if format else self.dense
         shared, error = self._check_a_layer(model, format), self.step.error(model)
+        if not math.isfinite(error):
+            raise Wrong("its step gives NaN or infinity")
         if format and error == 0:
             raise RuntimeError("the conversion changed nothing")
         weights = sum(self._weights(name) for name in self.layers) if format else 0

@@ -22,7 +22,11 @@ CAPTION_TOKENS = 20  # a short prompt
 
 
 def transformer() -> nn.Module:
-    return diffusers.ZImageTransformer2DModel(**TRANSFORMER)
+    model = diffusers.ZImageTransformer2DModel(**TRANSFORMER)
+    # They start as zeros, and torchao's row-wise FP8 turns a token of zeros into NaN.
+    for token in (model.x_pad_token, model.cap_pad_token):
+        nn.init.normal_(token)
+    return model
 
 
 def pipeline(device: torch.device, dtype: torch.dtype, seed: int) -> Any:
