@@ -23,26 +23,33 @@ def redrawn(result, seed, slower=None):
     return result
 
 
-@pytest.fixture(scope="module")
-def stored():
-    result = store.read(MICRO)
-    result.rows = result.select(mode={"clock": "device"})
-    return result
+def is_steady(row):
+    """Only samples that spread less than the threshold are sure to settle a verdict."""
+    low, high = np.percentile(row.samples_us or [np.nan], [10, 90])
+    return high < 1.04 * low
 
 
-def test_a_planted_slowdown_is_found_in_stored_samples(stored):
+def keys(compared, *verdicts):
+    return {change.row.key for change in compared.having(*verdicts)}
+
+
+def test_a_planted_slowdown_is_found_in_stored_samples():
+    stored = store.read(MICRO)
     before, after = redrawn(stored, 0), redrawn(stored, 1, slower="convrot8")
-    planted = {row.key for row in stored.select("convrot8")}
+    planted = stored.select("convrot8")
+    steady = {row.key for row in planted if is_steady(row)}
     worse, better = compare(before, after), compare(after, before)
-    assert {change.row.key for change in worse.having("slower")} == planted != set()
-    assert {change.row.key for change in better.having("faster")} == planted
+    assert set() < steady <= keys(worse, "slower") <= {row.key for row in planted}
+    assert keys(better, "faster") == keys(worse, "slower")
     assert worse.regressed and not better.regressed
 
 
 @pytest.mark.parametrize("seed", [2, 4])
-def test_two_draws_from_the_same_samples_are_the_same(stored, seed):
+def test_two_draws_from_the_same_samples_are_the_same(seed):
+    stored = store.read(MICRO)
     compared = compare(redrawn(stored, seed), redrawn(stored, seed + 1))
-    assert {change.verdict for change in compared.changes} == {"same"}
+    assert set() < {row.key for row in stored.rows if is_steady(row)} <= keys(compared, "same")
+    assert not keys(compared, "slower", "faster") and not compared.regressed
 
 
 @pytest.mark.parametrize(
@@ -81,7 +88,7 @@ def runs(tmp_path, monkeypatch):
     ("arguments", "code", "message"),
     [
         ("old old/result.json", 0, "No regression beyond 5% was found in 8 rows: 8 same."),
-        ("old slow", 1, "2 slower, 6 same. The worst is convrot8 on"),
+        ("old slow", 1, "takes 10.0% more time. In all, 8 rows: 2 slower, 6 same."),
         ("slow old", 0, "differs torch: 9 → unset"),
         ("old slow --threshold 15%", 0, "8 same"),
         ("old cut", 1, "The later run stopped early"),

@@ -42,7 +42,7 @@ def as_text(comparison: Comparison) -> str:
     """For a terminal, or the log of a CI job."""
     before, after = comparison.before, comparison.after
     lines = [
-        f"{change.verdict:<8}{_name(change.row)}: {_what(change)}"
+        f"{change.verdict:<8}{_name(change.row)} {_what(change)}"
         for change in _worst_first(comparison.having("broken", "slower", "faster"))
     ]
     lines += [f"differs {name}: {old} → {new}" for name, old, new in _differing(before, after)]
@@ -54,7 +54,7 @@ def _finding(comparison: Comparison) -> str:
     counts = ", ".join(f"{tally[verdict]} {verdict}" for verdict in VERDICTS if tally[verdict])
     summary = f"{count(len(comparison.changes), 'row')}: {counts}."
     if bad := _worst_first(comparison.having("broken", "slower")):
-        return f"A regression, in {summary} The worst is {_name(bad[0].row)}: {_what(bad[0])}."
+        return f"Regression: {_name(bad[0].row)} {_what(bad[0])}. In all, {summary}"
     if comparison.regressed:
         return f"The later run stopped early, and leaves {summary}"
     return f"No regression beyond {percent(comparison.threshold)} was found in {summary}"
@@ -77,9 +77,9 @@ def _name(row: Row) -> str:
 
 def _what(change: Change) -> str:
     if not change.speedup:
-        return f"{change.row.status}, {change.row.reason}"
+        return f"is now marked {change.row.status} ({change.row.reason})"
     longer = 1 / change.speedup.value - 1
-    return f"{abs(longer):.1%} {'more' if longer > 0 else 'less'} time"
+    return f"takes {abs(longer):.1%} {'more' if longer > 0 else 'less'} time"
 
 
 def _worst_first(changes: list[Change]) -> list[Change]:
@@ -119,7 +119,7 @@ def _changes(comparison: Comparison) -> Section:
 
 
 def _marks(timed: list[Change], names: list[str]) -> list[Trace]:
-    heights = {}
+    heights: dict[str, float] = {}
     for lane, name in enumerate(names):
         keys = [change.row.key for change in timed if change.row.contender == name]
         heights |= {key: lane + 0.7 * ((at + 0.5) / len(keys) - 0.5) for at, key in enumerate(keys)}
