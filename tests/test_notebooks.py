@@ -116,7 +116,7 @@ def test_compare_draws_two_stored_runs(micro_run, tmp_path, open_offline):
 def test_init_copies_the_notebooks_and_keeps_an_edited_one(tmp_path):
     folder = tmp_path / "new" / "study"
     assert narrowlab("init", folder).exit_code == 0
-    assert {path.stem for path in folder.iterdir()} >= {"micro", "compare"}
+    assert {path.stem for path in folder.iterdir()} >= {"micro", "compare", "explore"}
     assert (folder / "ffn.ipynb").read_bytes() == (ROOT / "notebooks" / "ffn.ipynb").read_bytes()
     (folder / "micro.ipynb").write_text("mine")
     assert "micro.ipynb, which differs" in narrowlab("init", folder).output

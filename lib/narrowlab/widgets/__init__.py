@@ -1,0 +1,1 @@
+"""Live controls for JupyterLab."""

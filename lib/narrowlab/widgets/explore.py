@@ -1,0 +1,75 @@
+"""Controls that measure one layer again whenever they move."""
+
+from typing import Any
+
+import ipywidgets as widgets
+from IPython.display import display
+from IPython.utils.capture import capture_output
+
+from narrowlab.results import store
+from narrowlab.results.wording import describe
+from narrowlab.studies.explore import Parameters, measure
+from narrowlab.views.report import Report
+
+__all__ = ["Explorer", "Parameters"]
+
+OUTLIERS = (0, 3, 10, 30, 100, 300)
+
+
+class Explorer:
+    """`report` holds the latest measurement."""
+
+    report: Report
+
+    def __init__(self, parameters: Parameters) -> None:
+        if parameters.out:
+            store.check_free(parameters.out)
+        self.parameters = parameters
+        shapes = {"{}×{}→{}".format(*problem): problem for problem in parameters.problems}
+        names = [format.name for format in parameters.formats]
+        levels = sorted({*OUTLIERS, parameters.outliers})
+        self.shape = widgets.Dropdown(options=shapes, description="M×K→N")
+        self.format = widgets.Dropdown(options=names, description="Format")
+        self.outliers = widgets.SelectionSlider(
+            options=[(f"{level}×" if level else "none", level) for level in levels],
+            value=parameters.outliers,
+            description="Outliers",
+            continuous_update=False,
+        )
+        self.status, self.output = widgets.Label(), widgets.Output()
+        self.controls = self.shape, self.format, self.outliers
+        for control in self.controls:
+            control.observe(self._moved, "value")
+        self._measure()
+
+    def keep(self) -> Report:
+        """Leave the latest measurement as `report.html`, in `out` or in a new folder."""
+        store.check_free(folder := self.parameters.out or store.fresh_name("explore"))
+        self.report.save(folder / store.REPORT_FILE)
+        print(f"Report: {self.report.path}")
+        return self.report
+
+    def _ipython_display_(self) -> None:
+        row = widgets.HBox([*self.controls, self.status], layout={"flex_flow": "row wrap"})
+        display(widgets.VBox([row, self.output]))
+
+    def _moved(self, change: Any) -> None:
+        self.status.value = "Measuring…"
+        try:
+            self._measure()
+        except Exception as error:  # a callback's would go to a log that nobody reads
+            self.output.outputs = ()
+            self.output.append_stderr(describe(error))
+        finally:
+            self.status.value = ""
+
+    def _measure(self) -> None:
+        position = self.shape.value, self.format.value, self.outliers.value
+        self.report = report = measure(self.parameters, *position)
+        # Set in one step, so that nothing flickers.
+        with capture_output(stdout=False, stderr=False) as captured:
+            display(report, *(section for section in report.sections.values() if section.parts))
+        self.output.outputs = tuple(
+            {"output_type": "display_data", "data": shown.data, "metadata": {}}
+            for shown in captured.outputs
+        )
