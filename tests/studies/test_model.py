@@ -1,0 +1,253 @@
+"""The model study, on models small enough to check against the slow and obvious way."""
+
+import copy
+import itertools
+import json
+import os
+import random
+import re
+import unicodedata
+
+import nbformat
+import pytest
+import torch
+from torch import nn
+
+import narrowlab as nl
+import zimage_support
+from narrowlab.measure import images as metrics
+from narrowlab.results import store
+from narrowlab.results.layerwise import ASSIGNMENT, QUALITY, SENSITIVITY, Effect
+from narrowlab.studies import model as study
+from narrowlab.studies.model import solver
+from narrowlab.studies.model.sensitivity import sensitivity
+from narrowlab.studies.parameters import ParameterError
+from narrowlab.studies.runner import jobs
+from support import ROOT, RowInt8, error, papermill, same_state
+
+pytestmark = pytest.mark.xdist_group("model")
+
+TEXT = "Le café ferme à minuit, déjà.\nA naïve fox reads the menu twice.\n" * 3
+QUICK = {"device": "cpu", "isolate": False, "iterations": 1, "warmup": 0, "cache": "warm"}
+
+CELL = 'Int6Kernel.name = "=mine</script>"; formats = ["codebook4", Int6Kernel()]'
+
+
+class Lopsided(nn.Module):
+    """Two layers with the same error of their own, of which one hardly matters."""
+
+    def __init__(self):
+        super().__init__()
+        self.loud, self.quiet, self.unused = (nn.Linear(256, 64) for _ in range(3))
+
+    def forward(self, x, gain):
+        return {"y": self.loud(x).relu_() + gain * self.quiet(input=x)}
+
+
+class Broken(RowInt8):
+    name = "broken"
+
+    def linear(self, x, tensors, bias):
+        return x.new_ones(len(x), len(tensors["weight"]))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A GPT-2, which has Conv1D layers and a tied head, that reads one character a token."""
+    import tokenizers
+    import transformers
+
+    folder = tmp_path_factory.mktemp("models") / "tiny"
+    letters = {letter: index for index, letter in enumerate(["?", *sorted(set(TEXT))])}
+    splitter = tokenizers.Tokenizer(tokenizers.models.BPE(letters, [], unk_token="?"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=splitter).save_pretrained(folder)
+    sizes = {"n_embd": 64, "n_inner": 64, "n_layer": 2, "n_head": 2, "n_positions": 32}
+    config = transformers.GPT2Config(vocab_size=len(letters), initializer_range=0.1, **sizes)
+    torch.manual_seed(0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr(jobs, "measure_ceilings", lambda *_: {"copy_gb_s": 1e6, "tflops_16": 1e3})
+
+
+def resolve(**given):
+    return study.Parameters.resolve(**QUICK | given)
+
+
+def test_the_solver_finds_what_trying_everything_finds():
+    draw = random.Random(0)
+    for scale in (1e-12, 1e-6, 1) * 5:
+        options = {
+            layer: {
+                bits: Effect(0, scale * draw.lognormvariate(0, 2) / 4**bits, bits * size)
+                for bits in (2, 4, 8)
+            }
+            for layer, size in enumerate(draw.sample(range(10**4, 10**8), 5))
+        }
+        totals = [
+            (sum(one.damage for one in mix), sum(one.bytes for one in mix))
+            for mix in itertools.product(*(layer.values() for layer in options.values()))
+        ]
+        allowance = max(draw.choice(totals)[1] - 1, solver.least_bytes(options))
+        mix = [options[layer][bits] for layer, bits in solver.solve(options, allowance).items()]
+        assert len(mix) == 5 and sum(one.bytes for one in mix) <= allowance
+        best = min(damage for damage, size in totals if size <= allowance)
+        assert sum(one.damage for one in mix) <= best * (1 + solver.GAP)
+
+
+def test_damage_is_the_kl_of_converting_one_layer_alone(folder):
+    setup = study.prepare(resolve(model=folder, inputs=[TEXT], tokens=64, include="h.0"))
+    task = setup.load()
+    task.held_out = task.choosing
+    models = {
+        name: nl.quantize(copy.deepcopy(task.dense), {name: "codebook6"}) for name in setup.layers
+    }
+    converted = {name: model.get_submodule(name) for name, model in models.items()}
+    measured = sensitivity(task, converted, probes=300, seed=0)
+    assert len(measured) == 4
+    for name, (rel_error, damage) in measured.items():
+        assert damage == pytest.approx(task.judge(models[name]).metrics["kl_nats"], rel=0.25)
+        assert 0.015 < rel_error < 0.035
+
+
+def test_a_module_gets_its_bits_where_they_matter(tmp_path):
+    module, x = Lopsided(), torch.randn(8, 4, 256)
+    before, formats = copy.deepcopy(module), ["codebook3", "codebook5", "codebook7", Broken()]
+    given = {"model": module, "formats": formats, "budget": "5.9, 2"}
+    report = study.run(resolve(**given, inputs={"x": x, "gain": 0.01}, out=tmp_path / "a"))
+    result, recipe = report.result, tmp_path / "a" / "recipe-5.9-bits.json"
+    assert json.loads(recipe.read_text())["layers"] == {"loud": "codebook7", "quiet": "codebook3"}
+    assert same_state(module, before) and module.training and module.loud.weight.requires_grad
+    held_out = nl.quantize(before, recipe)(x[4:], 0.01)["y"], module(x[4:], 0.01)["y"]
+    reported = result.metric("rel_error", "recipe 5.9 bits", mode=QUALITY)
+    assert reported == pytest.approx(error(*held_out), rel=1e-3)
+    assert {row.status for row in result.rows if row.contender == "broken"} == {"wrong"}
+    assert re.search(r"in 5.9 bits, [\d.]+% against [\d.]+% for codebook5", report.finding)
+    assert "beats codebook5 in 4 of 4 parts" in report["quality"].parts[1].markdown()
+    assert "2 bits cannot be met; the smallest with these formats is 3.71 bits" in report.finding
+    assert "left dense: unused" in report["sensitivity"].text
+
+    x[4:] *= 100  # the held-out half has no say
+    again = study.run(resolve(**given, inputs={"x": x, "gain": 0.01}, out=tmp_path / "b")).result
+    for mode in (SENSITIVITY, ASSIGNMENT):
+        assert again.select(mode=mode) == result.select(mode=mode)
+
+
+def test_a_format_that_crashed_a_worker_is_not_tried_again(tmp_path):
+    given = {"model": nn.Linear(256, 64), "inputs": torch.randn(4, 256), "budget": 8}
+    given["formats"] = "codebook4 codebook6"
+    result = study.run(resolve(**given, out=tmp_path / "a")).result
+    result.rows = result.select(mode=SENSITIVITY)
+    crash = {"status": "failed", "reason": "it crashed", "series": {}, "metrics": {}}
+    result.rows[-1], result.complete = result.rows[-1].model_copy(update=crash), False
+    store.write(result, tmp_path / "a")
+    rows = study.run(resolve(**given, resume=tmp_path / "a", out=tmp_path / "b")).result.rows
+    reasons = {row.reason for row in rows if row.contender == "codebook6"}
+    assert reasons == {"it crashed", "it failed earlier in this run: it crashed"}
+    recipe = json.loads((tmp_path / "b" / "recipe-8-bits.json").read_text())
+    assert recipe["layers"] == {"": "codebook4"}
+
+
+def test_a_pipeline_is_judged_on_the_images_of_other_prompts(tmp_path, monkeypatch):
+    def unavailable(pixels):
+        raise metrics.Unavailable("not in this test")
+
+    for name in ("load_lpips", "load_dinov2"):
+        monkeypatch.setattr(metrics, name, unavailable)
+    given = {"model": zimage_support.save_pipeline(tmp_path / "tiny"), "include": "layers.0"}
+    given |= {"resolution": 32, "steps": 2, "images": 1, "formats": ["codebook3", RowInt8()]}
+    with pytest.raises(ParameterError, match="inputs: give two prompts or more"):
+        study.run(resolve(**given, inputs="a red fox"))
+    report = study.run(resolve(**given, inputs="a red fox\na blue fox", out=tmp_path / "run"))
+    assert all(row.status == "ok" for row in report.result.rows)
+    small, mixed = (report.result.metric("psnr_db", one) for one in ("codebook3", "recipe 5 bits"))
+    assert small < mixed and len(report["pictures"].parts[0].sheets) == 4
+
+
+def test_the_notebook_runs_the_guides_triton_kernel_from_a_cell(folder, tmp_path, open_offline):
+    pytest.importorskip("triton")
+    notebook = nbformat.read(ROOT / "notebooks" / "model.ipynb", 4)
+    guide = re.findall(r"```py\w*\n(.*?)```", (ROOT / "docs" / "extending.md").read_text(), re.S)
+    notebook.cells[3:3] = map(nbformat.v4.new_code_cell, (guide[0], guide[-1], CELL))
+    nbformat.write(notebook, tmp_path / "mine.ipynb")
+    (text := tmp_path / "menu.txt").write_text(TEXT, encoding="utf-8")
+    given = {"model": folder, "inputs": text, "budget": "7", "cache": "warm"}
+    given |= {"tokens": "16", "context": "8", "include": "mlp", "iterations": "1", "warmup": "0"}
+    arguments = [word for name, value in given.items() for word in ("-p", name, value)]
+    env = os.environ | {"TRITON_INTERPRET": "0" if torch.cuda.is_available() else "1"}
+    done = papermill(tmp_path / "mine.ipynb", tmp_path, *arguments, env=env)
+    assert done.returncode == 0, done.stderr
+    result = store.read(tmp_path / "run")
+    assert all(row.status == "ok" for row in result.rows)
+    assert result.parameters["inputs"].startswith("menu.txt, CRC ")
+    assert result.metric("kl_nats", "recipe 7 bits") < result.metric("kl_nats", "codebook4")
+    recipe = (tmp_path / "run" / "recipe-7-bits.json").read_text()
+    assert set(json.loads(recipe)["layers"].values()) == {"codebook4", "=mine</script>"}
+
+    page = open_offline(tmp_path / "run" / "report.html")
+    assert "Held-out KL of tiny, recipe against" in page.locator(".finding").inner_text()
+    page.locator(".chart .hm").nth(1).wait_for(state="attached")
+    assert page.locator("#quality td", has_text="=mine</script>").count() == 1
+    study.run(study.Parameters.resolve(replay=tmp_path / "run", out=tmp_path / "again"))
+    assert (tmp_path / "again" / "recipe-7-bits.json").read_text() == recipe
+
+
+def test_a_budget_that_cannot_be_met_says_the_smallest_that_can(folder):
+    given = {"model": folder, "inputs": [TEXT]}
+    with pytest.raises(ParameterError, match=r"budget: 4 bits cannot be met") as refusal:
+        study.prepare(resolve(**given, budget=4))
+    bits, megabytes = re.findall(r"([\d.]+) (?:bits a|MB)", str(refusal.value))
+    study.prepare(resolve(**given, budget=f"{bits}, {megabytes} MB"))
+    for budget in (float(bits) - 0.01, f"{float(megabytes) - 0.01} MB"):
+        with pytest.raises(ParameterError, match="cannot be met"):
+            study.prepare(resolve(**given, budget=budget))
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        (4.5, ["4.5 bits"]),
+        ("4.5,6 bits per weight", ["4.5 bits", "6 bits"]),
+        ([6, "180mb", "1.5 GiB"], ["6 bits", "180 MB", "1.5 GiB"]),
+        (2e8, ["200000000 bytes"]),
+    ],
+)
+def test_budgets_are_read_as_typed(typed, meant):
+    assert resolve(budget=typed).stored()["budget"] == meant
+
+
+def test_text_reads_the_same_however_it_was_saved(tmp_path):
+    path = tmp_path / "menu.txt"
+    spaced, decomposed = TEXT.replace("\n", " \r\n\r\n"), unicodedata.normalize("NFD", TEXT)
+    for text in (TEXT, "\ufeff" + TEXT, "\n" + spaced, decomposed):
+        path.write_bytes(text.encode())
+        assert resolve(inputs=str(path)).lines() == TEXT.splitlines()
+    path.write_bytes(TEXT.encode("cp1252"))
+    with pytest.raises(ParameterError, match=r"inputs: .*menu\.txt is not UTF-8"):
+        resolve(inputs=path)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"budget": 180}, "budget: 180 needs a unit"),
+        ({"budget": "1,5 GB"}, "budget: commas separate"),
+        ({"budget": "-4"}, "budget: '-4' is not a budget"),
+        ({"inputs": "notes.txt"}, "inputs: there is no file notes.txt"),
+        ({"inputs": ["A fox"]}, "inputs: the text has 5 tokens"),
+        ({"inputs": torch.ones(2, 4)}, "inputs: a batch goes with an nn.Module"),
+        ({"min_features": 100}, "model: it has no layer to convert"),
+        ({"model": ROOT / "docs"}, "model: .* has neither config.json"),
+        ({"model": "./no such folder"}, "model: .* is neither a folder nor a model"),
+        ({"model": nn.Linear(16, 16)}, "inputs: a module needs a batch"),
+        ({"model": nn.Linear(16, 16), "inputs": torch.ones(1, 16)}, "inputs: .* two items"),
+        ({"formats": "bf16"}, "formats: a recipe needs"),
+    ],
+)
+def test_bad_input_stops_before_measuring(folder, tmp_path, given, message):
+    with pytest.raises(ParameterError, match=message):
+        study.run(resolve(**{"model": folder, "out": tmp_path / "run"} | given))
+    assert not (tmp_path / "run").exists()
