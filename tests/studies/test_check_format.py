@@ -10,8 +10,6 @@ import narrowlab as nl
 from narrowlab.studies import hazards
 from support import dense
 
-pytestmark = pytest.mark.xdist_group("check_format")
-
 
 class Sound:
     name = "mine"
@@ -86,6 +84,7 @@ class HoldsALock(Sound):
         self.lock = threading.Lock()
 
 
+@pytest.mark.xdist_group("tens of gigabytes")
 @pytest.mark.parametrize("format", [Sound(), "convrot8"])
 def test_a_sound_format_passes(format, device):
     before = torch.get_rng_state()

@@ -131,6 +131,8 @@ def size(subject: Subject) -> str:
             expect_close(layer(x)[-ROWS:], layer(x[-ROWS:]), tolerance)
     except torch.OutOfMemoryError:
         raise Skipped("it does not fit in this GPU's free memory") from None
+    del x
+    torch.cuda.empty_cache()
     return "the last rows beyond 2³¹ elements are right"
 
 
