@@ -36,7 +36,7 @@ def formats_in(model):
         text().encode("utf-8-sig"),
         text().encode("utf-16"),
         text().replace("\n", "\r\n\r\n").encode(),
-        json.dumps(json.loads(text())).encode(),
+        json.dumps(json.loads(text(version=1.0))).encode(),
     ],
     ids=["plain", "BOM", "UTF-16", "CRLF and blank lines", "escaped"],
 )

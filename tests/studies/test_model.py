@@ -222,7 +222,7 @@ def test_budgets_are_read_as_typed(typed, meant):
 def test_text_reads_the_same_however_it_was_saved(tmp_path):
     path = tmp_path / "menu.txt"
     spaced, decomposed = TEXT.replace("\n", " \r\n\r\n"), unicodedata.normalize("NFD", TEXT)
-    for text in (TEXT, "\ufeff" + TEXT, "\n" + spaced, decomposed):
+    for text in (TEXT, "\ufeff" + TEXT, "\n" + spaced, decomposed, TEXT.replace(" ", "\xa0")):
         path.write_bytes(text.encode())
         assert resolve(inputs=str(path)).lines() == TEXT.splitlines()
     path.write_bytes(TEXT.encode("cp1252"))

@@ -33,7 +33,7 @@ class Recipe(BaseModel):
         except ValueError as error:
             raise ValueError(f"cannot read {path}: truncated, or not JSON ({error})") from None
         version = fields.get("version") if isinstance(fields, dict) else None
-        if not isinstance(version, int):
+        if not isinstance(version, int | float):
             raise ValueError(f"cannot read {path}: it has no version number, so it is not a recipe")
         if version > VERSION:
             raise ValueError(

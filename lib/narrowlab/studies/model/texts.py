@@ -23,7 +23,7 @@ def file_in(inputs: Any) -> Path | None:
 
 
 def lines_of(inputs: Any) -> list[str]:
-    """Without blank lines or the spaces around a line, and with accents composed."""
+    """Without blank lines or the spaces around a line; spaces are plain, and accents composed."""
     if path := file_in(inputs):
         if not path.is_file():
             raise ValueError(f"there is no file {path}; to mean a prompt, put it in a list")
@@ -34,7 +34,8 @@ def lines_of(inputs: Any) -> list[str]:
         if "\0" in text:
             raise ValueError(f"{path} is not UTF-8 text, as it holds NULs; save it as UTF-8")
         inputs = text.splitlines()
-    return [unicodedata.normalize("NFC", line) for line in parse_prompts(inputs)]
+    lines = (line.replace("\N{NO-BREAK SPACE}", " ") for line in parse_prompts(inputs))
+    return [unicodedata.normalize("NFC", line) for line in lines]
 
 
 def manual() -> list[str]:
