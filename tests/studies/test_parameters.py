@@ -58,6 +58,8 @@ def test_what_was_typed_is_read_as_it_was_meant(name, typed, meant):
         ({"compile": "flase"}, "compile: .*did you mean 'false'"),
         ({"device": "cuda:9"}, "device: there is no device 'cuda:9'"),
         ({"preset": "ful"}, "preset: .*did you mean 'full'"),
+        ({"cluster": "locl"}, "cluster: .locl. is neither .local. nor an address"),
+        ({"cluster": "local", "isolate": "no"}, "isolate: a cluster measures"),
         ({"timeout": -1}, "timeout: "),
     ],
 )

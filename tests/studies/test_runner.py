@@ -16,6 +16,7 @@ from narrowlab.results.schema import Row
 from narrowlab.studies import micro
 from narrowlab.studies.parameters import ParameterError
 from narrowlab.studies.runner import Case, Checked, Entry, Skipped
+from narrowlab.studies.runner.sweep import ELSEWHERE
 from narrowlab.studies.runner.turns import Turns
 from support import RowInt8
 
@@ -162,3 +163,26 @@ def test_an_error_inside_a_checkpoint_does_not_reach_later_contenders():
         Case({}, micro.Parameters.resolve(device="cpu"), entries, Bench), {}, messages.append
     ).run(())
     assert [row.status for row in messages if isinstance(row, Row)] == ["skipped", "ok"]
+
+
+def test_an_interrupted_run_resumes_in_a_folder_of_its_own(tmp_path):
+    given = {"formats": ["convrot8", "fp8"], "M": "1,2,3", "isolate": False, "dtype": "fp32"}
+    cut = run(tmp_path, **given).result
+    # As if stopped among the second case's rows: its skipped row and one timed row had arrived.
+    cut.rows, cut.complete = cut.rows[:6], False
+    cut.environment["device"] = "an older CPU"
+    store.write(cut, first := tmp_path / "run")
+    before = {path: path.read_bytes() for path in first.iterdir()}
+
+    with pytest.raises(FileExistsError, match="name its folder as resume"):
+        run(tmp_path, resume=first, **given)
+    given |= {"out": tmp_path / "second", "resume": first}
+    with pytest.raises(ParameterError, match="resume: that run has seed=0, and this one 1"):
+        run(tmp_path, seed=1, **given)
+    with pytest.raises(ParameterError, match=r"resume: .* no such file"):
+        run(tmp_path, **given | {"resume": tmp_path / "nowhere"})
+    result = run(tmp_path, timeout=99, **given).result
+
+    assert result.complete and len(result.rows) == 12 and result.rows[:5] == cut.rows[:5]
+    assert [ELSEWHERE in row.flags for row in result.rows] == [False] * 5 + [True] * 7
+    assert {path: path.read_bytes() for path in first.iterdir()} == before

@@ -1,4 +1,4 @@
-"""The result of a run, as plain data. docs/results.md describes the file."""
+"""The result of a run, as plain data. docs/measuring.md describes the file."""
 
 import json
 from collections.abc import Callable
@@ -47,14 +47,16 @@ class Row(BaseModel):
     artifacts: list[PngName] = []
     identical: bool = False  # to the reference, so that its PSNR is infinite
     unmeasured: dict[str, str] = {}  # why a metric is null
+    device: str | None = None  # its model; older runs name it in their environment alone
+    worker: str | None = None  # on a cluster
 
     @property
     def key(self) -> str:
         return json.dumps([self.case, self.contender, self.mode], sort_keys=True)
 
     @model_serializer(mode="wrap")
-    def _without_empty_image_keys(self, dump: Callable[["Row"], dict[str, Any]]) -> dict[str, Any]:
-        optional = ("artifacts", "identical", "unmeasured")
+    def _without_empty_extras(self, dump: Callable[["Row"], dict[str, Any]]) -> dict[str, Any]:
+        optional = ("artifacts", "identical", "unmeasured", "device", "worker")
         return {key: value for key, value in dump(self).items() if value or key not in optional}
 
 

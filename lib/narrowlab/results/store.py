@@ -76,7 +76,10 @@ def fresh_name(study: str) -> Path:
 
 def check_free(folder: Path) -> None:
     if any((folder / name).exists() for name in (RESULT_FILE, REPORT_FILE)):
-        raise FileExistsError(f"out: {folder} already holds a run; name another folder")
+        raise FileExistsError(
+            f"out: {folder} already holds a run; name another folder "
+            "(to go on with an interrupted run, name its folder as resume)"
+        )
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"out: {folder} is a file; name a folder")
 

@@ -1,17 +1,20 @@
 """The parameters that every study takes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import torch
-from pydantic import BaseModel, BeforeValidator, ValidationError
+from pydantic import BaseModel, BeforeValidator, PrivateAttr, ValidationError
 
+from narrowlab.cells import given_in
 from narrowlab.results.schema import BASELINES
 from narrowlab.results.wording import suggest
 from narrowlab.runtime import device as devices
+from narrowlab.studies import scheduler
 from narrowlab.studies.parameters import parsing
-from narrowlab.studies.parameters.notebook import given_in
+
+Parsed = TypeVar("Parsed")
 
 
 class ParameterError(ValueError):
@@ -21,11 +24,13 @@ class ParameterError(ValueError):
         return [f"ParameterError: {self}"]  # IPython shows this instead of our call stack
 
 
-def parse_device(value: Any) -> str:
-    here, text = devices.available(), str(value).strip().lower()
+def parse_device(value: Any, remote: Collection[str] = ()) -> str:
+    """`remote` are the devices of a cluster's worker, which then count instead of ours."""
+    here, text = list(remote) or devices.available(), str(value).strip().lower()
     name = {"auto": here[0], "cuda": "cuda:0", "gpu": "cuda:0"}.get(text, text)
     if name not in here:
-        raise ValueError(f"there is no device {value!r} here; {suggest(text, ['auto', *here])}")
+        where = "on the cluster's workers" if remote else "here"
+        raise ValueError(f"there is no device {value!r} {where}; {suggest(text, ['auto', *here])}")
     return name
 
 
@@ -50,7 +55,7 @@ class Parameters(BaseModel):
     PRESETS: ClassVar[dict[str, dict[str, Any]]]
     FOR_REPLAY: ClassVar[tuple[str, ...]] = ("replay", "out", "strict")
 
-    device: Annotated[str, BeforeValidator(parse_device)]
+    device: str
     preset: Annotated[str, BeforeValidator(_preset)]
     dtype: Annotated[str, BeforeValidator(_dtype)] = "bfloat16"
     compile: Flag
@@ -62,6 +67,9 @@ class Parameters(BaseModel):
     isolate: Flag = True
     out: Folder = None
     replay: Folder = None
+    resume: Folder = None
+    cluster: str | None = None
+    _remote: dict[str, scheduler.Capacity] = PrivateAttr({})
 
     @classmethod
     def from_notebook(cls, namespace: Mapping[str, Any]) -> Self:
@@ -77,7 +85,11 @@ class Parameters(BaseModel):
         given = {name: value for name, value in given.items() if not _is_unset(value)}
         if "replay" in given:  # the stored run has its own parameters, and may be from a GPU
             given = {name: given[name] for name in cls.FOR_REPLAY if name in given}
-        device = _one("device", parse_device, given.get("device", "auto"))
+        remote: dict[str, scheduler.Capacity] = {}
+        if "cluster" in given:
+            given["cluster"] = _one("cluster", scheduler.parse, given["cluster"])
+            remote = cls._ask_cluster(given)
+        device = _one("device", parse_device, given.get("device", "auto"), remote)
         default = "full" if device.startswith("cuda") else "smoke"
         preset = _one("preset", _preset, given.get("preset", default))
         try:
@@ -92,8 +104,24 @@ class Parameters(BaseModel):
             raise ParameterError("\n".join(problems)) from None
         if self.seed >= 2**63:
             raise ParameterError(f"seed: too large; the nearest valid value is {2**63 - 1}")
-        self.check_fit(devices.memory_bytes(self.torch_device))
+        if self.cluster == scheduler.LOCAL and ":" in str(given.get("device")):
+            raise ParameterError(
+                f"device: a local cluster takes every GPU; choose some with {scheduler.VISIBLE}"
+            )
+        self._remote = remote
+        self.check_fit(self.capacity.memory_bytes)
         return self
+
+    @classmethod
+    def _ask_cluster(cls, given: dict[str, Any]) -> dict[str, scheduler.Capacity]:
+        """A scheduler's workers may have GPUs that this machine, a login node say, has not."""
+        if not _one("isolate", parsing.flag, given.get("isolate", True)):
+            raise ParameterError("isolate: a cluster measures in processes of its own; leave it on")
+        if given["cluster"] == scheduler.LOCAL:
+            return {}
+        timeout = given.get("timeout", cls.model_fields["timeout"].default)
+        timeout_s = _one("timeout", parsing.seconds, timeout)
+        return _one("cluster", scheduler.remote_devices, given["cluster"], timeout_s)
 
     def check_fit(self, memory_bytes: int) -> None:
         """Raise ParameterError if the run cannot fit in that much memory."""
@@ -103,6 +131,11 @@ class Parameters(BaseModel):
             f"{name}: the run needs about {needed / 1e9:,.1f} GB and {self.device} has "
             f"{memory_bytes / 1e9:,.1f} GB; try {hint}"
         )
+
+    @property
+    def capacity(self) -> scheduler.Capacity:
+        """Of the device that measures, which may be a cluster's."""
+        return self._remote.get(self.device) or scheduler.capacity(self.torch_device)
 
     @property
     def torch_device(self) -> torch.device:
@@ -116,11 +149,12 @@ class Parameters(BaseModel):
         return tensor.to(self.torch_device, self.torch_dtype)
 
     def stored(self) -> dict[str, Any]:
-        """What goes into the result file. Paths stay out, since reports travel."""
-        return self.model_dump(mode="json", exclude={"out", "replay"})
+        """What goes into the result file. Paths and addresses stay out, since reports travel."""
+        return self.model_dump(mode="json", exclude={"out", "replay", "resume", "cluster"})
 
     def __repr__(self) -> str:
         shown = {"replay": str(self.replay)} if self.replay else self.stored()
+        shown |= {name: str(value) for name in ("resume", "cluster") if (value := vars(self)[name])}
         return "\n".join(f"{name} = {value!r}" for name, value in shown.items())
 
 
@@ -128,8 +162,8 @@ def _is_unset(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
-def _one(name: str, parse: Any, value: Any) -> str:
+def _one(name: str, parse: Callable[..., Parsed], *values: Any) -> Parsed:
     try:
-        return parse(value)
+        return parse(*values)
     except ValueError as error:
         raise ParameterError(f"{name}: {error}") from None

@@ -7,6 +7,7 @@ from narrowlab.results.schema import Result
 from narrowlab.studies.parameters import ParameterError, Parameters, WithFormats
 from narrowlab.studies.runner.cases import Case, Checked, Entry, Skipped, Stopwatch, Workload, Wrong
 from narrowlab.studies.runner.hosts import check_travels
+from narrowlab.studies.runner.resume import carry_over
 from narrowlab.studies.runner.sweep import Sweep
 from narrowlab.views.report import Report, draw
 
@@ -19,9 +20,11 @@ def run_study(study: str, parameters: Parameters, cases: list[Case]) -> Report:
         return _replay(study, parameters)
     if parameters.isolate and isinstance(parameters, WithFormats):
         check_travels(parameters.formats)
-    folder = store.claim(study, parameters.out)
     stored = parameters.stored()
     result = Result(study=study, complete=False, parameters=stored, environment={}, rows=[])
+    if parameters.resume:
+        carry_over(parameters.resume, result, cases)
+    folder = store.claim(study, parameters.out)
     try:
         Sweep(result, parameters, folder).run(cases)
     finally:
@@ -46,4 +49,6 @@ def _publish(result: Result, folder: Path) -> Report:
     report = draw(result)
     report.save(folder / store.REPORT_FILE)
     print(f"{'Report' if result.complete else 'INCOMPLETE report'}: {report.path}")
+    if not result.complete:
+        print(f"To go on from its finished rows, run it again with resume={folder}")
     return report

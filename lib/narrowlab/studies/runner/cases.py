@@ -91,3 +91,7 @@ class Case:
             Row(case=self.labels, contender=entry.contender, mode=entry.mode | extra)
             for extra in extras
         ]
+
+    def blank_rows(self) -> dict[str, Row]:
+        """Those of every entry, by key."""
+        return {row.key: row for entry in self.entries for row in self.rows(entry)}

@@ -39,8 +39,8 @@ class InProcess:
 
 
 class Worker:
-    def __init__(self, log: Path) -> None:
-        self.log = log
+    def __init__(self, log: Path, variables: dict[str, str] | None = None) -> None:
+        self.log, self.variables = log, variables or {}
         self.process: subprocess.Popen[bytes] | None = None
 
     def run(self, job: Job, receive: Send, timeout_s: float) -> None:
@@ -57,11 +57,16 @@ class Worker:
             self.close()
             raise
 
-    def close(self) -> None:
+    def kill(self) -> None:
+        """Any thread may call this. A job that is running is then `Lost`."""
         if process := self.process:
-            self.process = None
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)  # compilers that it started go too
+
+    def close(self) -> None:
+        if process := self.process:
+            self.kill()
+            self.process = None
             process.communicate()
             self.connection.close()
 
@@ -82,7 +87,7 @@ class Worker:
                 stderr=log,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                env=os.environ | self.variables | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )
         self._next(START_TIMEOUT_S)
 
