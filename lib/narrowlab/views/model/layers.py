@@ -17,7 +17,8 @@ from narrowlab.views.model.whole import figures, loss_of
 from narrowlab.views.sections import Section
 from narrowlab.views.tables import Column, Table, Value, fixed, percent
 
-SHADES = [[0, "#f3f6fc"], [0.5, "#5aa2f2"], [1, "#14337f"]]
+SHADES = [[0, "#dde8fa"], [0.5, "#5aa2f2"], [1, "#14337f"]]
+WIDTHS = (1, 2, 3, 4, 5, 6, 8, 16, 32)
 
 
 def _traffic(result: Result) -> dict[str, Traffic]:
@@ -56,7 +57,7 @@ def recipes(result: Result) -> Section:
         return _bits((effects.get(format, {}).get(layer) or traffic[layer]).bytes, traffic[layer])
 
     maps = {
-        name: {layer: (bits(layer, format), format) for layer, format in chosen.items()}
+        name: {layer: (math.log2(bits(layer, format)), format) for layer, format in chosen.items()}
         for name, chosen in choices.items()
     }
     files: list[list[Value]] = [
@@ -76,12 +77,13 @@ def recipes(result: Result) -> Section:
         "report, and nl.quantize(model, path) applies it."
     )
     columns = list(map(Column, ("Layer", "M×K→N", *choices)))
+    bar = _colour_bar("bits", {math.log2(width): str(width) for width in WIDTHS})
     return Section(
         "The recipes",
         text,
         [
             Table("recipes", list(map(Column, ("Recipe", "File", "Layers"))), files),
-            _map("Bits a weight in each layer", maps, {"title": {"text": "bits"}}),
+            _map("Bits a weight in each layer", maps, bar),
             Table("assignment", columns, by_layer, folded="The format of every layer"),
         ],
     )
@@ -128,8 +130,7 @@ def sensitivity(result: Result) -> Section:
         f"{loss_of(result).damage}, estimated from gradients on the layer's real inputs. Layers "
         f"with the same error of their own can differ widely in it. {' '.join(notes)}"
     )
-    powers = list(range(-20, 3))
-    bar = {"title": {"text": "damage"}, "tickvals": powers, "ticktext": [f"1e{n}" for n in powers]}
+    bar = _colour_bar("damage", {power: f"1e{power}" for power in range(-20, 3)})
     table = Table("sensitivity", columns, rows, folded="Every layer in every format")
     return Section("Where it hurts", text, [_map("Damage of each layer", maps, bar), table])
 
@@ -154,6 +155,10 @@ def time(result: Result) -> Section:
         "that the model gave it. Quantizing that input counts."
     )
     return Section("Time of a layer", text, [Table("layer-times", columns, rows)])
+
+
+def _colour_bar(title: str, ticks: dict[float, str]) -> dict[str, Any]:
+    return {"title": {"text": title}, "tickvals": list(ticks), "ticktext": list(ticks.values())}
 
 
 def _places(layers: Iterable[str]) -> dict[str, tuple[str, str]]:
@@ -191,11 +196,12 @@ def _map(
         for name, view in views.items()
         if view
     }
+    step = 1 + max((int(block) for _, block in places.values()), default=0) // 32
     labels = {"tickvals": list(range(len(kinds))), "ticktext": list(map(plain, kinds))}
     return charts.chart(
         title,
         traces,
         height=160 + (26 if len(kinds) < 20 else 17) * max(len(kinds), 6),
-        xaxis={"title": {"text": "Block (the * in a name)"}, "showgrid": False, "tickformat": "d"},
+        xaxis={"title": {"text": "Block (the * in a name)"}, "showgrid": False, "dtick": step},
         yaxis=labels | {"autorange": "reversed", "showgrid": False, "ticklabelstandoff": 8},
     )

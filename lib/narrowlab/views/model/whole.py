@@ -61,8 +61,8 @@ def finding(result: Result) -> str:
     loss, sentences = loss_of(result), []
     if verdicts := [_verdict(row, rows, loss) for row in rows if _is_recipe(row)]:
         sentences.append(
-            f"Held-out {loss.name} of {rows[0].case['model']}, recipe against the best uniform "
-            f"format that fits: {'; '.join(verdicts)}."
+            f"Held-out {loss.name} of {rows[0].case['model']}, recipe against this run's best "
+            f"uniform format that fits: {'; '.join(verdicts)}."
         )
     sentences += [
         f"There is no recipe for {row.contender.removeprefix(RECIPE)}: {row.reason}."
@@ -120,7 +120,7 @@ def quality(result: Result) -> Section:
             row.metrics["resident_bytes"],
             row.metrics[loss.metric],
             damage if loss is KL else None,
-            *(row.unmeasured.get(metric) or row.metrics.get(metric) for metric in OTHERS),
+            *map(row.metrics.get, OTHERS),
             None if median is None else median / 1e3,
             None if name == result.baseline else speedup(result, name, timed, [row.case]),
             _tally(row, rows, loss) if _is_recipe(row) else "; ".join(row.flags),
@@ -146,6 +146,8 @@ def quality(result: Result) -> Section:
             f"KL is the mean over {tokens:,.0f} tokens; the prediction adds up each layer's own "
             "damage on the other part of the text, and flatters a recipe, which was chosen by it. "
         )
+    if reason := next(filter(None, (row.unmeasured.get("lpips") for row in rows)), None):
+        text += f"There is no LPIPS: {reason}. "
     text += f"Recipes are chosen for quality, not for speed. {common.noise(result)}"
     table = Table("quality", columns, list(map(cells, rows)))
     return Section("Size against quality", text, [_frontier(result, rows, loss), table])
