@@ -12,7 +12,6 @@ from narrowlab.measure import memory
 from narrowlab.measure.executed import Forward, compiled, eager
 from narrowlab.measure.timing import CACHE_MULTIPLE, Call, Copies
 from narrowlab.results.schema import CONTROL
-from narrowlab.runtime.device import cache_bytes
 from narrowlab.studies import layers, parameters
 from narrowlab.studies.parameters import Flag, parsing
 from narrowlab.studies.runner import Case, Checked, Entry, Workload, run_study
@@ -82,7 +81,7 @@ class Parameters(parameters.WithFormats):
     def _bytes_needed(self, m: int, k: int, n: int) -> int:
         """A low estimate: every contender's weight, and the fp32 tensors that checks work with."""
         weights = n * k * (len(self.contenders) + 3 * self.torch_dtype.itemsize + 8)
-        rotation = CACHE_MULTIPLE * cache_bytes(self.torch_device) * len(self.contenders)
+        rotation = CACHE_MULTIPLE * self.capacity.cache_bytes * len(self.contenders)
         return weights + rotation + m * (k + n) * (3 * self.torch_dtype.itemsize + 8)
 
 

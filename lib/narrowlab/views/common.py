@@ -142,6 +142,7 @@ def timings(result: Result, rival: str | None = None, baseline: str | None = Non
             row.metrics.get("rel_error"),
             row.metrics.get("gradient_error"),
             (row.impl or "") + (" (emulated)" if row.emulated else ""),
+            row.worker,
             "; ".join(row.flags),
         ])  # fmt: skip
     columns = [
@@ -154,7 +155,7 @@ def timings(result: Result, rival: str | None = None, baseline: str | None = Non
         Column("Memory of a call", size),
         Column("Output error", percent),
         Column("Gradient error", percent),
-        *map(Column, ("Implementation", "Flags")),
+        *map(Column, ("Implementation", "Worker", "Flags")),
     ]
     flagged = Counter(flag for row in result.rows if row.samples_us for flag in row.flags)
     text = (

@@ -1,12 +1,11 @@
 """Does the picture survive?"""
 
 from functools import partial
-from importlib.util import find_spec
 
 from narrowlab.formats.libraries import Library
 from narrowlab.results.schema import CONTROL, FUSED, UNRELATED, Labels
+from narrowlab.studies.extras import require
 from narrowlab.studies.images.parameters import Parameters
-from narrowlab.studies.parameters import ParameterError
 from narrowlab.studies.runner import Case, Entry, run_study
 from narrowlab.views.report import Report
 
@@ -19,11 +18,7 @@ PASSES = ("step", "image")
 def run(parameters: Parameters) -> Report:
     if parameters.replay:
         return run_study("images", parameters, [])
-    if missing := [name for name in EXTRA if not find_spec(name)]:
-        raise ParameterError(
-            f"this study needs {', '.join(missing)}; run pip install 'narrowlab[images]', "
-            "or pip install -e '.[images]' in a checkout"
-        )
+    require("images", *EXTRA)
     from narrowlab.studies.images.bench import Bench
     from narrowlab.studies.images.preflight import prepare
 

@@ -16,7 +16,7 @@ ZIMAGE, DDPM = "Tongyi-MAI/Z-Image-Turbo", "google/ddpm-cifar10-32"
 PATCH = 16  # pixels to a token, in Z-Image and FLUX
 
 
-def _prompts(value: Any) -> list[str]:
+def parse_prompts(value: Any) -> list[str]:
     """Commas belong to a prompt, so several come as lines, or as a list."""
     if isinstance(value, str):
         text, value = value, value.splitlines()
@@ -66,7 +66,7 @@ class Parameters(parameters.WithFormats):
 
     model: Annotated[str, BeforeValidator(lambda value: str(value).strip())] = ""
     weights: Annotated[str, BeforeValidator(parsing.choice("pretrained", "random"))] = "pretrained"
-    prompts: Annotated[list[str], BeforeValidator(_prompts)] = []  # noqa: RUF012
+    prompts: Annotated[list[str], BeforeValidator(parse_prompts)] = []  # noqa: RUF012
     images: Positive  # for each prompt
     steps: Positive
     resolution: Annotated[int | None, BeforeValidator(_resolution)] = None

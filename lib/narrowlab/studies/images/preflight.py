@@ -14,7 +14,6 @@ from narrowlab.formats.base import Format, Shape
 from narrowlab.formats.fusion import fusable_blocks
 from narrowlab.formats.linears import shape_of
 from narrowlab.formats.registry import AnyFormat
-from narrowlab.runtime.device import memory_bytes
 from narrowlab.studies.images import random_zimage
 from narrowlab.studies.images.parameters import Parameters
 from narrowlab.studies.images.source import Source
@@ -77,7 +76,7 @@ def _suited(parameters: Parameters, kind: type, skeleton: Any) -> Parameters:
 
 def _check_fit(parameters: Parameters, skeleton: nn.Module, layers: list[str], others: int) -> None:
     """A low estimate: all contenders are resident at once, so that they can take turns."""
-    size, memory = parameters.torch_dtype.itemsize, memory_bytes(parameters.torch_device)
+    size, memory = parameters.torch_dtype.itemsize, parameters.capacity.memory_bytes
     dense = size * (others + sum(weight.numel() for weight in skeleton.parameters()))
     shapes = [shape_of(skeleton.get_submodule(name)) for name in layers]
     copies = [sum(_stored_bytes(one, shape) for shape in shapes) for one in parameters.formats]

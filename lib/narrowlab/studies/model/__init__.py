@@ -7,9 +7,9 @@ from narrowlab.formats.recipe import Recipe
 from narrowlab.results import layerwise, store
 from narrowlab.results.layerwise import ASSIGNMENT, QUALITY, RECIPE, SENSITIVITY, WHOLE_MODEL
 from narrowlab.results.schema import CONTROL, Result
+from narrowlab.studies.extras import require
 from narrowlab.studies.model.parameters import Parameters
 from narrowlab.studies.model.preflight import Setup, prepare
-from narrowlab.studies.model.sources import require
 from narrowlab.studies.runner import Case, Entry, run_study
 from narrowlab.views.report import Report
 

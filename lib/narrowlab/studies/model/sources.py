@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
-from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from narrowlab.results.wording import describe
 from narrowlab.studies import images
+from narrowlab.studies.extras import require
 from narrowlab.studies.model.parameters import Parameters
 from narrowlab.studies.model.task import Call, Task
 from narrowlab.studies.parameters import ParameterError
@@ -34,14 +34,6 @@ def find(parameters: Parameters) -> Source:
     with _explained(parameters):
         is_pipeline = _is_pipeline(parameters)
         return _from_diffusers(parameters) if is_pipeline else _from_transformers(parameters)
-
-
-def require(extra: str, *packages: str) -> None:
-    if missing := [name for name in packages if not find_spec(name)]:
-        raise ParameterError(
-            f"this study needs {', '.join(missing)}; run pip install 'narrowlab[{extra}]', "
-            f"or pip install -e '.[{extra}]' in a checkout"
-        )
 
 
 def _from_cell(module: nn.Module, parameters: Parameters) -> Source:

@@ -7,7 +7,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
-from narrowlab.studies.images.parameters import _prompts as parse_prompts
+from narrowlab.studies.images.parameters import parse_prompts
 
 TOPICS = ("execmodel", "objects", "types", "exceptions", "attribute-access", "compound")
 
