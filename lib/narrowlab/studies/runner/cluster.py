@@ -46,6 +46,8 @@ def outcomes(
                     outcome = _outcome(future, waiting[future], settled, timeout_s)
                     del waiting[future]
                     yield outcome
+    except (OSError, CancelledError) as error:
+        raise RuntimeError(f"the cluster was lost ({describe(error)})") from None
     finally:
         if client.status == "running":
             with suppress(OSError):  # a worker that cannot be reached has nothing to stop
@@ -62,5 +64,3 @@ def _outcome(future: Any, case: Case, settled: Collection[str], timeout_s: float
         reason = f"{count(error.allowed_failures + 1, 'worker')} died on this case"
         rows = [row for key, row in case.blank_rows().items() if key not in settled]
         return Outcome(messages=[failed(row, reason) for row in rows])
-    except CancelledError as error:
-        raise RuntimeError(f"the scheduler dropped the run ({describe(error)})") from None
