@@ -59,7 +59,7 @@ def test_a_format_of_your_own_is_passed_beside_the_recipe(model, path):
     ("content", "cause"),
     [
         (text()[:-9], "truncated"),
-        (text(version=2), "recipe version 2.*upgrade"),
+        (text(version=2), "version 2.*upgrade"),
         ('{"schema": 1}', "not a recipe"),
         (text({"0": 4}), r"damaged \(layers\.0"),
         (text({"0": "convrot8", "7": "convrot8"}), "another model: this one has no layer '7'"),

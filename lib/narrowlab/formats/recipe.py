@@ -6,11 +6,12 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 
 from narrowlab.formats.registry import BY_NAME, AnyFormat, resolve
 from narrowlab.results.atomic import write_text
-from narrowlab.results.wording import few, first_problem, suggest
+from narrowlab.results.versioned import read_json
+from narrowlab.results.wording import few, suggest
 
 VERSION = 1
 
@@ -26,25 +27,7 @@ class Recipe(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        if not path.is_file():
-            raise FileNotFoundError(f"cannot read {path}: there is no such file")
-        try:
-            fields = json.loads(path.read_bytes())  # bytes, so that a BOM or UTF-16 is understood
-        except ValueError as error:
-            raise ValueError(f"cannot read {path}: truncated, or not JSON ({error})") from None
-        version = fields.get("version") if isinstance(fields, dict) else None
-        if not isinstance(version, int | float):
-            raise ValueError(f"cannot read {path}: it has no version number, so it is not a recipe")
-        if version > VERSION:
-            raise ValueError(
-                f"cannot read {path}: it has recipe version {version}, and this narrowlab reads "
-                f"up to {VERSION}; upgrade narrowlab"
-            )
-        try:
-            self = cls.model_validate(fields)
-        except ValidationError as error:
-            problem = first_problem(error)
-            raise ValueError(f"cannot read {path}: it is damaged ({problem})") from None
+        self = read_json(path, cls, "version", VERSION)
         self._label = str(path)
         return self
 

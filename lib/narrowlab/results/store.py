@@ -6,11 +6,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from narrowlab.results.atomic import replacing, write_text
 from narrowlab.results.schema import SCHEMA, Result
-from narrowlab.results.wording import first_problem
+from narrowlab.results.versioned import read_json
 
 RESULT_FILE = "result.json"
 REPORT_FILE = "report.html"
@@ -23,24 +21,7 @@ def result_path(run: Path) -> Path:
 
 def read(run: Path) -> Result:
     path = result_path(run)
-    if not path.is_file():
-        raise FileNotFoundError(f"cannot read {path}: there is no such file")
-    try:
-        fields = json.loads(path.read_bytes())  # bytes, so that a BOM or UTF-16 is understood
-    except ValueError as error:
-        raise ValueError(f"cannot read {path}: truncated, or not JSON ({error})") from None
-    version = fields.get("schema") if isinstance(fields, dict) else None
-    if not isinstance(version, int):
-        raise ValueError(f"cannot read {path}: it has no schema number, so it is not a result")
-    if version > SCHEMA:
-        raise ValueError(
-            f"cannot read {path}: it has schema {version}, and this narrowlab reads up to "
-            f"{SCHEMA}; upgrade narrowlab"
-        )
-    try:
-        result = Result.model_validate(fields)
-    except ValidationError as error:
-        raise ValueError(f"cannot read {path}: it is damaged ({first_problem(error)})") from None
+    result = read_json(path, Result, "schema", SCHEMA)
     named = (path.with_name(name) for row in result.rows for name in row.artifacts)
     result.files = {file.name: file.read_bytes() for file in named if file.is_file()}
     return result
