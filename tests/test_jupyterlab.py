@@ -77,6 +77,7 @@ def test_moving_a_control_changes_the_figure(lab, tmp_path, open_offline):
     page.close()
 
 
+@pytest.mark.slow
 def test_under_papermill_it_reports_the_first_position(tmp_path, open_offline):
     done = papermill("explore.ipynb", tmp_path, "-p", "device", "cpu", "-p", "outliers", "50")
     assert done.returncode == 0, done.stderr

@@ -14,7 +14,7 @@ import zimage_support
 from narrowlab.measure import images as metrics
 from narrowlab.results import store
 from narrowlab.studies import images
-from narrowlab.studies.images import preflight, random_zimage, source, variants
+from narrowlab.studies.images import random_zimage, source, variants
 from narrowlab.studies.parameters import ParameterError
 from narrowlab.studies.runner import jobs
 from support import RowInt8
@@ -251,6 +251,6 @@ def test_the_hubs_refusal_comes_with_the_way_out(kind, message, tmp_path, monkey
     ("gigabytes", "message"), [(16, "model: .* a smaller model"), (24, "formats: .* fewer formats")]
 )
 def test_a_model_too_large_is_refused_before_it_is_built(gigabytes, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(preflight, "memory_bytes", lambda _: gigabytes * 10**9)
+    monkeypatch.setattr("narrowlab.runtime.device.memory_bytes", lambda _: gigabytes * 10**9)
     with pytest.raises(ParameterError, match=message):
         run(tmp_path, weights="random", dtype="bf16", formats="convrot8 convrotint8 w8a16")

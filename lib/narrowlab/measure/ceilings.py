@@ -15,6 +15,7 @@ from narrowlab.ops.gemm import scaled_gemm
 from narrowlab.runtime.device import ADA, AMPERE, BLACKWELL, cache_bytes, capability
 
 Ceilings = dict[str, float]  # copy_gb_s, and tflops_16, _8 and _4 by operand width where it exists
+ENOUGH_US = 100_000  # a CPU that lacks a type takes longer than this over one product
 
 
 def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
@@ -24,7 +25,7 @@ def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
     ceilings = {"copy_gb_s": 2 * source.nbytes / copy_us / 1e3}
     # Random values, since zeros draw less power and run faster. 4224 rows make whole waves of
     # tiles on 132 multiprocessors.
-    m, n, k = (4224, 4096, 8192) if device.type == "cuda" else (512, 1024, 1024)
+    m, n, k = (4224, 4096, 8192) if device.type == "cuda" else (256, 1024, 1024)
     a, b = (torch.randn(rows, k, device=device, generator=generator) for rows in (m, n))
     for bits, make in _products(device, dtype):
         tflops = 2 * m * n * k / _best_us(make(a, b), device) / 1e6
@@ -48,6 +49,8 @@ def _best_us(call: Call, device: torch.device) -> float:
     for _ in range(8):
         time.sleep(0.02)
         samples.append(clock.sample_us())
+        if sum(samples) > ENOUGH_US:
+            break
     return min(samples)
 
 

@@ -4,12 +4,11 @@ import os
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 import torch
-import torch._dynamo.config
-import torch._inductor.config
 
 Setting = tuple[Callable[[], Any], Callable[[Any], object]]  # how to read it, and to write it
 
@@ -37,18 +36,21 @@ FLAGS: list[Setting] = [
 ]
 
 
-def _compiler(config: Any) -> Setting:
+def _compiler(module: str) -> Setting:
+    """Imported when read: that takes seconds, and only the process that measures needs it."""
+
     def restore(saved: dict[str, Any]) -> None:
+        config = import_module(module)
         for name, value in config.get_config_copy().items():
             if name in saved and value != saved[name]:
                 setattr(config, name, saved[name])
 
-    return config.get_config_copy, restore
+    return lambda: import_module(module).get_config_copy(), restore
 
 
 SLOW_TO_READ: list[Setting] = [
-    _compiler(torch._inductor.config),
-    _compiler(torch._dynamo.config),
+    _compiler("torch._inductor.config"),
+    _compiler("torch._dynamo.config"),
     (lambda: dict(os.environ), _set_environment),
     (random.getstate, random.setstate),
 ]
