@@ -59,7 +59,20 @@ def with_cell(source, folder):
 def micro_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("micro")
     own = "import plotly.graph_objects as go\ndisplay(go.Figure(go.Bar(x=['my own bar'], y=[1])))"
-    arguments = "-p", "M", "1,16", "-p", "device", "cpu", "-p", "iterations", "3"
+    arguments = (
+        "-p",
+        "M",
+        "1,16",
+        "-p",
+        "device",
+        "cpu",
+        "-p",
+        "iterations",
+        "3",
+        "-p",
+        "cache",
+        "warm",
+    )
     done = papermill(with_cell(own, folder), folder, *arguments)
     assert done.returncode == 0, done.stderr
     return folder
@@ -132,6 +145,7 @@ def test_a_misspelt_parameter_stops_the_notebook_before_it_measures(tmp_path):
     assert "INCOMPLETE" in (tmp_path / "out.html").read_text()
 
 
+@pytest.mark.slow  # the model notebook runs such a cell too
 def test_a_format_with_a_triton_kernel_travels_from_its_cell(tmp_path, device):
     pytest.importorskip("triton")
     arguments = "-p", "device", device.type, "-p", "cache", "warm"
@@ -142,7 +156,7 @@ def test_a_format_with_a_triton_kernel_travels_from_its_cell(tmp_path, device):
 
 def test_vram_drift_through_the_command_line(tmp_path, open_offline):
     command = [sys.executable, "-m", "narrowlab.cli", "run", "vram_drift", "-p", "device", "cpu"]
-    command += ["-p", "dtype", "fp32", "-p", "iterations", "1"]  # bf16 is very slow with AVX2
+    command += ["-p", "dtype", "fp32", "-p", "iterations", "1", "-p", "cache", "warm"]
     done = subprocess.run([*command, "-p", "out", tmp_path], capture_output=True, text=True)
     assert done.returncode == 0 and "convrot8 drifts least" in done.stdout, done.stderr
     result = store.read(tmp_path)

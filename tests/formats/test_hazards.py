@@ -5,6 +5,7 @@ Each test runs for every registered format of ours, on the CPU and on the GPU.
 
 import copy
 import pickle
+import re
 from functools import cache
 
 import pytest
@@ -21,7 +22,16 @@ pytestmark = pytest.mark.filterwarnings("error::narrowlab.ops.dispatch.FallbackW
 FAMILIES = ["convrot8", "convrotint4", "convrot4", "w8a8fp8", "w4a16", "codebook4a4"]
 
 
-@pytest.fixture(params=NAMES)
+# These differ from another format in their width alone, so on a CPU `make test-slow` has them.
+OTHER_WIDTHS = re.compile("convrotint[2567]|codebook([12567]|[23]a4)")
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(name, marks=[pytest.mark.slow] if OTHER_WIDTHS.fullmatch(name) else [])
+        for name in NAMES
+    ]
+)
 def name(request):
     return request.param
 

@@ -62,7 +62,7 @@ def test_reference_runs_draw_offline(path, tmp_path, open_offline):
     report.save(tmp_path / "report.html")
     page = open_offline(report.path)
     assert report.result.complete and not report.warnings
-    assert 0 < page.locator(".chart").count() == page.locator(".chart:has(.trace)").count()
+    assert 0 < page.locator(".chart").count() == page.locator(".chart:has(.trace, .hm)").count()
     assert page.locator(".chart, narrowlab-wipe").first.bounding_box()["y"] < 300
 
 
