@@ -137,6 +137,7 @@ def test_init_copies_the_notebooks_and_keeps_an_edited_one(tmp_path):
     assert (folder / "micro.ipynb").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_a_misspelt_parameter_stops_the_notebook_before_it_measures(tmp_path):
     done = papermill("micro.ipynb", tmp_path, "-p", "m", "4096")
     assert done.returncode == 1 and "did you mean 'M'" in done.stderr

@@ -151,6 +151,7 @@ def test_a_local_cluster_listens_on_loopback_and_leaves_the_environment_alone():
     assert dict(os.environ) == variables
 
 
+@pytest.mark.slow
 def test_a_case_that_kills_its_workers_fails_and_a_deserted_cluster_stops_the_run(tmp_path):
     class Deadly(RowInt8):
         def __reduce__(self):

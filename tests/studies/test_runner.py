@@ -165,6 +165,7 @@ def test_an_error_inside_a_checkpoint_does_not_reach_later_contenders():
     assert [row.status for row in messages if isinstance(row, Row)] == ["skipped", "ok"]
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_resumes_in_a_folder_of_its_own(tmp_path):
     given = {"formats": ["convrot8", "fp8"], "M": "1,2,3", "isolate": False, "dtype": "fp32"}
     cut = run(tmp_path, **given).result
