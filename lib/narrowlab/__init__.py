@@ -3,17 +3,20 @@
 Names load at first use, so that drawing a report does not import torch.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from narrowlab.moved import MovedModules
+
 if TYPE_CHECKING:
     from narrowlab import ops
-    from narrowlab.formats.checkpoint import load, save
-    from narrowlab.formats.convert import quantize
-    from narrowlab.formats.ffn import QuantFFN
-    from narrowlab.formats.fusion import fuse
-    from narrowlab.formats.lora import merge_lora
-    from narrowlab.formats.planning import plan
+    from narrowlab.convert.checkpoint import load, save
+    from narrowlab.convert.lora import merge_lora
+    from narrowlab.convert.planning import plan
+    from narrowlab.convert.quantize import quantize
+    from narrowlab.integrations.fusion import fuse
+    from narrowlab.nn.ffn import QuantFFN
     from narrowlab.studies.hazards import check_format
 
 __all__ = [
@@ -29,24 +32,26 @@ __all__ = [
 ]
 __version__ = "0.1.0"
 
-_HOMES = {
-    "QuantFFN": "formats.ffn",
+_MODULES = {
+    "QuantFFN": "nn.ffn",
     "check_format": "studies.hazards",
-    "fuse": "formats.fusion",
-    "load": "formats.checkpoint",
-    "merge_lora": "formats.lora",
-    "plan": "formats.planning",
-    "quantize": "formats.convert",
-    "save": "formats.checkpoint",
+    "fuse": "integrations.fusion",
+    "load": "convert.checkpoint",
+    "merge_lora": "convert.lora",
+    "plan": "convert.planning",
+    "quantize": "convert.quantize",
+    "save": "convert.checkpoint",
 }
+
+sys.meta_path.insert(0, MovedModules())
 
 
 def __getattr__(name: str) -> Any:
     if name == "ops":
         return import_module(f"{__name__}.ops")
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

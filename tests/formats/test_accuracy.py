@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from narrowlab.formats.registry import BY_NAME
-from narrowlab.formats.storage import resident_bytes
+from narrowlab.nn.storage import resident_bytes
 from narrowlab.studies.layers import frozen_linear, gaussian_case
 from support import NAMES, error, quantized
 

@@ -1,1 +1,1 @@
-"""Formats, the quantized layer, whole-model conversion and checkpoints."""
+"""How a weight is stored, and which op multiplies by it."""

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -88,12 +89,10 @@ def _torchao(name: str, layer: nn.Linear) -> None:
 
 
 def _quanto(name: str, layer: nn.Linear) -> None:
-    from narrowlab.formats import quanto_layer
-
     # quanto builds extensions with ninja, which is off the PATH unless the venv is activated.
     if not shutil.which("ninja"):
         os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
-    quanto_layer.convert(name, layer)
+    resolve_name("narrowlab.integrations.quanto:convert")(name, layer)
 
 
 LIBRARY_FORMATS = (

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from narrowlab.formats.convert import convert_layer
+from narrowlab.convert.quantize import convert_layer
 from narrowlab.formats.custom import Custom
-from narrowlab.formats.layer import QuantLinear
 from narrowlab.formats.libraries import Library, is_library_weight, why_unavailable
-from narrowlab.formats.linears import shape_of
 from narrowlab.formats.registry import AnyFormat
-from narrowlab.formats.storage import resident_bytes
 from narrowlab.measure.error import relative_error
 from narrowlab.measure.executed import Forward, Products, eager
 from narrowlab.measure.timing import Copies
+from narrowlab.nn.dense import shape_of
+from narrowlab.nn.linear import QuantLinear
+from narrowlab.nn.storage import resident_bytes
 from narrowlab.ops.dispatch import trace
 from narrowlab.results.wording import describe
 from narrowlab.studies.runner import Checked, Skipped, Wrong

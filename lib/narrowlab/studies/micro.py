@@ -7,10 +7,10 @@ import torch
 from pydantic import BeforeValidator
 from torch import nn
 
-from narrowlab.formats.storage import resident_bytes
 from narrowlab.measure import memory
 from narrowlab.measure.executed import Forward, compiled, eager
 from narrowlab.measure.timing import CACHE_MULTIPLE, Call, Copies
+from narrowlab.nn.storage import resident_bytes
 from narrowlab.results.schema import CONTROL
 from narrowlab.studies import layers, parameters
 from narrowlab.studies.parameters import Flag, parsing

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from narrowlab.formats.codebook import encode_rows
-from narrowlab.formats.storage import resident_bytes
 from narrowlab.measure.error import relative_error
 from narrowlab.measure.executed import compiled, eager
 from narrowlab.measure.timing import Call, Copies
+from narrowlab.nn.storage import resident_bytes
 from narrowlab.ops import codebook
 from narrowlab.ops.codebook import CodebookWeight
 from narrowlab.ops.codebook.public import matmul_packed_weight

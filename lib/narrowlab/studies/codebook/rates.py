@@ -1,8 +1,8 @@
 """What each of our formats pays in bits, and leaves in error, on one Gaussian weight."""
 
 from narrowlab.formats.registry import resolve
-from narrowlab.formats.storage import resident_bytes
 from narrowlab.measure.error import relative_error
+from narrowlab.nn.storage import resident_bytes
 from narrowlab.ops.dispatch import trace
 from narrowlab.studies import layers
 from narrowlab.studies.codebook.bench import gaussian

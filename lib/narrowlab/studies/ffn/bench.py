@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from narrowlab.formats.ffn import QuantFFN
-from narrowlab.formats.layer import QuantLinear
 from narrowlab.formats.registry import resolve
-from narrowlab.formats.storage import resident_bytes
 from narrowlab.formats.weight_only import packed
 from narrowlab.measure.error import relative_error
 from narrowlab.measure.executed import Forward, compiled, eager
 from narrowlab.measure.timing import Call, Copies
+from narrowlab.nn.ffn import QuantFFN
+from narrowlab.nn.linear import QuantLinear
+from narrowlab.nn.storage import resident_bytes
 from narrowlab.ops import weight_only_linear
 from narrowlab.ops.dispatch import NotApplicable, trace
 from narrowlab.ops.weight_only.reference import activate

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
-from narrowlab.formats.storage import resident_bytes
 from narrowlab.measure.error import relative_error
+from narrowlab.nn.storage import resident_bytes
 from narrowlab.results.wording import few
 from narrowlab.studies import layers
 from narrowlab.studies.hazards.subject import (

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from narrowlab.formats.checkpoint import load, save
-from narrowlab.formats.convert import quantize
-from narrowlab.formats.lora import merge_lora
+from narrowlab.convert.checkpoint import load, save
+from narrowlab.convert.lora import merge_lora
+from narrowlab.convert.quantize import quantize
 from narrowlab.measure import state
 from narrowlab.measure.executed import eager
 from narrowlab.studies import layers

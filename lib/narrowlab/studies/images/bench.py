@@ -9,11 +9,11 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor, nn
 
-from narrowlab.formats.linears import shape_of
 from narrowlab.formats.registry import AnyFormat
-from narrowlab.formats.storage import resident_bytes
 from narrowlab.measure import memory
 from narrowlab.measure.images import Judge, contact_sheet
+from narrowlab.nn.dense import shape_of
+from narrowlab.nn.storage import resident_bytes
 from narrowlab.ops.dispatch import trace
 from narrowlab.results.schema import FUSED, UNRELATED
 from narrowlab.studies import layers

@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from narrowlab.formats.base import Format, Shape
-from narrowlab.formats.fusion import fusable_blocks
-from narrowlab.formats.linears import shape_of
 from narrowlab.formats.registry import AnyFormat
+from narrowlab.integrations.fusion import fusable_blocks
+from narrowlab.nn.dense import shape_of
 from narrowlab.studies.images import random_zimage
 from narrowlab.studies.images.parameters import Parameters
 from narrowlab.studies.images.source import Source

@@ -10,7 +10,7 @@ import diffusers
 import torch
 from torch import Tensor, nn
 
-from narrowlab.formats.storage import resident_bytes
+from narrowlab.nn.storage import resident_bytes
 from narrowlab.runtime.device import synchronize
 from narrowlab.studies.images import random_zimage
 from narrowlab.studies.images.preflight import Setup

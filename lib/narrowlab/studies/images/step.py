@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
-from narrowlab.formats.fusion import fusable_blocks
+from narrowlab.integrations.fusion import fusable_blocks
 from narrowlab.measure.error import relative_error
 from narrowlab.studies.images.sampler import Sampler
 

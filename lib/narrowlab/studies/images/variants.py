@@ -7,13 +7,13 @@ from typing import Any, cast
 
 from torch import nn
 
-from narrowlab.formats.convert import convert_layer
-from narrowlab.formats.convolution import has_matrix
-from narrowlab.formats.fusion import fuse
+from narrowlab.convert.quantize import convert_layer
 from narrowlab.formats.libraries import Library, why_unavailable
-from narrowlab.formats.linears import shape_of, weight_of, why_not_plain
 from narrowlab.formats.registry import AnyFormat
+from narrowlab.integrations.fusion import fuse
 from narrowlab.measure import executed
+from narrowlab.nn.convolution import has_matrix
+from narrowlab.nn.dense import shape_of, weight_of, why_not_plain
 from narrowlab.studies.images.parameters import Parameters
 from narrowlab.studies.parameters import ParameterError
 from narrowlab.studies.runner import Skipped

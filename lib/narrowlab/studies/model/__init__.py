@@ -3,7 +3,7 @@
 from functools import partial
 from pathlib import Path
 
-from narrowlab.formats.recipe import Recipe
+from narrowlab.convert.recipe import Recipe
 from narrowlab.results import layerwise, store
 from narrowlab.results.layerwise import ASSIGNMENT, QUALITY, RECIPE, SENSITIVITY, WHOLE_MODEL
 from narrowlab.results.schema import CONTROL, Result

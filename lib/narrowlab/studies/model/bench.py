@@ -11,15 +11,15 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from narrowlab.convert.planning import Planner
+from narrowlab.convert.quantize import convert_layer, quantize
+from narrowlab.convert.recipe import Recipe
 from narrowlab.formats.base import Shape
-from narrowlab.formats.convert import convert_layer, quantize
-from narrowlab.formats.linears import is_linear, weight_of
-from narrowlab.formats.planning import Planner
-from narrowlab.formats.recipe import Recipe
 from narrowlab.formats.registry import AnyFormat
-from narrowlab.formats.storage import resident_bytes
 from narrowlab.measure.executed import eager
 from narrowlab.measure.timing import Copies
+from narrowlab.nn.dense import is_linear, weight_of
+from narrowlab.nn.storage import resident_bytes
 from narrowlab.results import layerwise, store
 from narrowlab.results.layerwise import Effect, Traffic
 from narrowlab.results.schema import Row

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from narrowlab.convert.planning import Planner, declared_bytes
 from narrowlab.formats.base import Shape
-from narrowlab.formats.linears import shape_of
-from narrowlab.formats.planning import Planner, declared_bytes
 from narrowlab.formats.registry import BF16, AnyFormat
-from narrowlab.formats.storage import resident_bytes
+from narrowlab.nn.dense import shape_of
+from narrowlab.nn.storage import resident_bytes
 from narrowlab.studies.model import sources
 from narrowlab.studies.model.budget import Extent
 from narrowlab.studies.model.parameters import Parameters

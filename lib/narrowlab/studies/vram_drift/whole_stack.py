@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from narrowlab.formats.registry import AnyFormat
-from narrowlab.formats.storage import resident_bytes
 from narrowlab.measure import memory
 from narrowlab.measure.error import relative_error
 from narrowlab.measure.executed import Forward, compiled, eager
 from narrowlab.measure.timing import Copies
+from narrowlab.nn.storage import resident_bytes
 from narrowlab.studies import layers
 from narrowlab.studies.runner import Checked, Entry, Workload, Wrong
 from narrowlab.studies.vram_drift import stack

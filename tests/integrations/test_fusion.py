@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import narrowlab as nl
-from narrowlab.formats.fusion import fusable_blocks
+from narrowlab.integrations.fusion import fusable_blocks
 from narrowlab.ops.dispatch import FallbackWarning, trace
 from support import error, same_state, tokens
 from zimage_support import transformer

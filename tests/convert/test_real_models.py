@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import narrowlab as nl
-from narrowlab.formats.storage import resident_bytes
+from narrowlab.nn.storage import resident_bytes
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:left unquantized")]
 

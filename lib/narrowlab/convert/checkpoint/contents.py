@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from narrowlab.formats.base import Format, Shape, Tensors
-from narrowlab.formats.convolution import QuantConv2d
-from narrowlab.formats.layer import QuantLinear
 from narrowlab.formats.libraries import is_library_weight
-from narrowlab.formats.storage import storage_id
+from narrowlab.nn.convolution import QuantConv2d
+from narrowlab.nn.linear import QuantLinear
+from narrowlab.nn.storage import storage_id
 
 
 @dataclass

@@ -7,13 +7,13 @@ import torch
 from pydantic import BaseModel, ValidationError, model_validator
 from torch import Tensor, nn
 
+from narrowlab.convert.checkpoint.contents import Contents, Layer, join, plain_tensors
+from narrowlab.convert.checkpoint.restore import linear_at
 from narrowlab.formats import codecs
 from narrowlab.formats.base import Shape, Tensors
-from narrowlab.formats.checkpoint.comfy_write import EXTRAS
-from narrowlab.formats.checkpoint.contents import Contents, Layer, join, plain_tensors
-from narrowlab.formats.checkpoint.restore import linear_at
-from narrowlab.formats.linears import shape_of, weight_of
 from narrowlab.formats.registry import E5M2, from_handle
+from narrowlab.integrations.comfy.write import EXTRAS
+from narrowlab.nn.dense import shape_of, weight_of
 from narrowlab.numerics import hadamard, nvfp4, packing
 from narrowlab.numerics.sizes import ceil_div
 from narrowlab.numerics.swizzle import padded_shape, unswizzle

@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from narrowlab.formats.convolution import QuantConv2d, filter_matrix
-from narrowlab.formats.layer import QuantLinear, encode, is_finite
+from narrowlab.convert.patterns import Patterns
+from narrowlab.convert.planning import KEPT, Planner, Step
 from narrowlab.formats.libraries import Library
-from narrowlab.formats.linears import as_linear, shape_of, weight_of
-from narrowlab.formats.patterns import Patterns
-from narrowlab.formats.planning import KEPT, Planner, Step
 from narrowlab.formats.registry import AnyFormat
+from narrowlab.nn.convolution import QuantConv2d, filter_matrix
+from narrowlab.nn.dense import as_linear, shape_of, weight_of
+from narrowlab.nn.linear import QuantLinear, encode, is_finite
 from narrowlab.results.wording import few
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -6,10 +6,10 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor, nn
 
-from narrowlab.formats import function
 from narrowlab.formats.base import Format, Shape, Tensors
-from narrowlab.formats.linears import become
-from narrowlab.formats.weight import DecodedWeight
+from narrowlab.nn import function
+from narrowlab.nn.dense import swap_class
+from narrowlab.nn.weight import DecodedWeight
 from narrowlab.ops.producers.activations import Activations
 from narrowlab.runtime.device import without_autocast
 
@@ -40,7 +40,7 @@ class QuantLinear(nn.Linear):
         if isinstance(layer, cls):
             layer._drop_tensors()
         layer._parameters.pop("weight", None)
-        become(layer, cls)
+        swap_class(layer, cls)
         self = cast(Self, layer)
         self.out_features, self.in_features = shape
         self.format, self.float_dtype = format, dtype

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor, nn
 
+from narrowlab.convert.checkpoint.contents import Contents, Layer, join, plain_tensors
 from narrowlab.formats.base import Slot
-from narrowlab.formats.checkpoint.contents import Contents, Layer, join, plain_tensors
 from narrowlab.formats.codebook import Codebook
-from narrowlab.formats.convolution import MATRIX, QuantConv2d, filter_matrix
-from narrowlab.formats.layer import QuantLinear
-from narrowlab.formats.linears import is_linear, shape_of, weight_of, why_not_plain
 from narrowlab.formats.scaled import Scaled
+from narrowlab.nn.convolution import MATRIX, QuantConv2d, filter_matrix
+from narrowlab.nn.dense import is_linear, shape_of, weight_of, why_not_plain
+from narrowlab.nn.linear import QuantLinear
 from narrowlab.results.wording import few
 
 

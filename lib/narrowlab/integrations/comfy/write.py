@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
+from narrowlab.convert.checkpoint.contents import Contents, Layer, join
 from narrowlab.formats import codecs
 from narrowlab.formats.base import Bfloat16, Tensors
-from narrowlab.formats.checkpoint.contents import Contents, Layer, join
 from narrowlab.formats.registry import from_handle
 from narrowlab.formats.scaled import Scaled
 from narrowlab.formats.weight_only import WeightOnly

@@ -3,15 +3,16 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, TypeVar
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import nn
 
-from narrowlab.formats.checkpoint import comfy_read, comfy_write, native
-from narrowlab.formats.checkpoint.contents import gather
-from narrowlab.formats.checkpoint.restore import Restoration
+from narrowlab.convert.checkpoint import native
+from narrowlab.convert.checkpoint.contents import gather
+from narrowlab.convert.checkpoint.restore import Restoration
 from narrowlab.formats.registry import resolve
 from narrowlab.results.atomic import replacing
 from narrowlab.results.wording import suggest
@@ -19,14 +20,19 @@ from narrowlab.results.wording import suggest
 __all__ = ["load", "save"]
 
 Model = TypeVar("Model", bound=nn.Module)
-WRITERS = {"narrowlab": native.write, "comfy": comfy_write.write}
+# Other programs' layouts are plug-ins, which stand on this layer and so are found by name.
+WRITERS = {
+    "narrowlab": f"{__name__}.native:write",
+    "comfy": "narrowlab.integrations.comfy.write:write",
+}
+FOREIGN_READER = "narrowlab.integrations.comfy.read:read"
 
 
 def save(model: nn.Module, path: str | os.PathLike[str], layout: str = "narrowlab") -> None:
     """Write all of `model` to one file, atomically. `layout="comfy"` writes it for ComfyUI."""
     if layout not in WRITERS:
         raise ValueError(f"there is no layout {layout!r}; {suggest(layout, WRITERS)}")
-    tensors, metadata = WRITERS[layout](gather(model))
+    tensors, metadata = resolve_name(WRITERS[layout])(gather(model))
     with replacing(Path(path).expanduser()) as scratch:
         save_file(tensors, scratch, {"format": "pt", **metadata})
 
@@ -49,7 +55,7 @@ def load(skeleton: Model, path: str | os.PathLike[str], formats: Iterable[Any] =
         if native.HEADER_KEY in metadata:
             contents = native.read(tensors, metadata, custom)
         else:
-            contents = comfy_read.read(tensors, metadata, skeleton)
+            contents = resolve_name(FOREIGN_READER)(tensors, metadata, skeleton)
         restoration = Restoration(skeleton, contents)
     except SafetensorError as error:
         raise ValueError(f"cannot load {file}: truncated, or not safetensors ({error})") from None

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional
 
 import narrowlab as nl
-from narrowlab.formats.storage import resident_bytes
+from narrowlab.nn.storage import resident_bytes
 from support import NAMES, RowInt8, error, same_state
 
 

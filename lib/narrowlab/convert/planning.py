@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from narrowlab.convert.patterns import Patterns, as_list, best_match
+from narrowlab.convert.recipe import as_recipe
 from narrowlab.formats.base import Shape
-from narrowlab.formats.convolution import has_matrix
-from narrowlab.formats.layer import QuantLinear, encode
 from narrowlab.formats.libraries import Library, is_library_weight, why_unavailable
-from narrowlab.formats.linears import is_linear, shape_of, weight_of, why_not_plain
-from narrowlab.formats.patterns import Patterns, as_list, best_match
-from narrowlab.formats.recipe import as_recipe
 from narrowlab.formats.registry import BF16, AnyFormat, resolve
-from narrowlab.formats.storage import leaves, resident_bytes, storage_id
+from narrowlab.nn.convolution import has_matrix
+from narrowlab.nn.dense import is_linear, shape_of, weight_of, why_not_plain
+from narrowlab.nn.linear import QuantLinear, encode
+from narrowlab.nn.storage import leaves, resident_bytes, storage_id
 from narrowlab.results.wording import suggest
 
 if TYPE_CHECKING:

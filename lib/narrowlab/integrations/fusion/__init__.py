@@ -8,9 +8,9 @@ from typing import TypeVar
 
 from torch import nn
 
-from narrowlab.formats.fusion.block import FusedBlock
-from narrowlab.formats.linears import become, is_linear
-from narrowlab.formats.planning import expect_module
+from narrowlab.convert.planning import expect_module
+from narrowlab.integrations.fusion.block import FusedBlock
+from narrowlab.nn.dense import is_linear, swap_class
 from narrowlab.results.wording import few
 
 __all__ = ["fusable_blocks", "fuse"]
@@ -18,7 +18,7 @@ __all__ = ["fusable_blocks", "fuse"]
 Model = TypeVar("Model", bound=nn.Module)
 
 # Each of diffusers' blocks, with the module here that has a `FusedBlock` of the same name.
-HOMES = {"ZImageTransformerBlock": "zimage"}
+FUSED_BLOCKS = {"ZImageTransformerBlock": "zimage"}
 
 
 def fuse(model: Model) -> Model:
@@ -30,12 +30,14 @@ def fuse(model: Model) -> Model:
     expect_module(model)
     blocks, left = dict(_blocks(model, "")), defaultdict(list)
     if not blocks:
-        raise ValueError(f"{type(model).__name__} has no blocks to fuse; it knows {few(HOMES)}")
+        raise ValueError(
+            f"{type(model).__name__} has no blocks to fuse; it knows {few(FUSED_BLOCKS)}"
+        )
     for name, block in blocks.items():
         if reason := _why_not(block):
             left[reason].append(name or "the block")
         elif kind := _fused_class(block):
-            become(block, kind)
+            swap_class(block, kind)
     if left:
         listed = "; ".join(f"{few(names)} ({reason})" for reason, names in left.items())
         warnings.warn(f"left unfused: {listed}", stacklevel=2)
@@ -50,9 +52,9 @@ def _blocks(
     module: nn.Module, path: str, is_listed: bool = False
 ) -> Iterator[tuple[str, nn.Module]]:
     """The known blocks, and the other members of a ModuleList that hold several linear layers."""
-    holds_known = any(type(part).__name__ in HOMES for part in module.modules())
+    holds_known = any(type(part).__name__ in FUSED_BLOCKS for part in module.modules())
     is_unknown = is_listed and not holds_known and sum(map(is_linear, module.modules())) > 1
-    if is_unknown or type(module).__name__ in HOMES:
+    if is_unknown or type(module).__name__ in FUSED_BLOCKS:
         yield path, module
     else:
         for name, child in module.named_children():
@@ -62,9 +64,9 @@ def _blocks(
 def _fused_class(block: nn.Module) -> type[FusedBlock] | None:
     """None for a subclass too, whose forward may be anything."""
     name = type(block).__name__
-    if name not in HOMES:
+    if name not in FUSED_BLOCKS:
         return None
-    kind = getattr(import_module(f"{__name__}.{HOMES[name]}"), name)
+    kind = getattr(import_module(f"{__name__}.{FUSED_BLOCKS[name]}"), name)
     return kind if type(block) in (kind, *kind.__bases__) else None
 
 

@@ -5,9 +5,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from narrowlab.formats.layer import QuantLinear
-from narrowlab.formats.linears import become, is_linear, weight_of
-from narrowlab.formats.weight import DecodedWeight
+from narrowlab.nn.dense import is_linear, swap_class, weight_of
+from narrowlab.nn.linear import QuantLinear
+from narrowlab.nn.weight import DecodedWeight
 
 MATRIX = "matrix"
 
@@ -23,7 +23,7 @@ class QuantConv2d(nn.Conv2d):
     @classmethod
     def adopt(cls, layer: nn.Module, matrix: nn.Module) -> None:
         del layer._parameters["weight"]
-        become(layer, cls)
+        swap_class(layer, cls)
         layer.add_module(MATRIX, matrix)
         layer.requires_grad_(False)
 

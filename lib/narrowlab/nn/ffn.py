@@ -5,10 +5,10 @@ from copy import deepcopy
 import torch
 from torch import Tensor, nn
 
-from narrowlab.formats.layer import QuantLinear, encode, is_finite
-from narrowlab.formats.linears import is_linear, shape_of, weight_of, why_not_plain
 from narrowlab.formats.registry import resolve
 from narrowlab.formats.weight_only import WeightOnly
+from narrowlab.nn.dense import is_linear, shape_of, weight_of, why_not_plain
+from narrowlab.nn.linear import QuantLinear, encode, is_finite
 from narrowlab.ops.arguments import expect, expect_apart, needs_gradient
 from narrowlab.ops.weight_only import PackedWeight, public
 from narrowlab.ops.weight_only.reference import ACTIVATIONS, GATED, activate

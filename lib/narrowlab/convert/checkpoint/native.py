@@ -7,8 +7,8 @@ from typing import Literal
 import torch
 from pydantic import BaseModel, PositiveInt, ValidationError
 
+from narrowlab.convert.checkpoint.contents import Contents, Layer, join
 from narrowlab.formats.base import Format, Tensors
-from narrowlab.formats.checkpoint.contents import Contents, Layer, join
 from narrowlab.formats.registry import AnyFormat, resolve
 from narrowlab.results.wording import first_problem
 

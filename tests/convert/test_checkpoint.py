@@ -27,7 +27,7 @@ def rewrite(path, change):
 @pytest.mark.parametrize(("stem", "formats"), [("version1", 15), ("version1_codebook", 11)])
 def test_a_checkpoint_of_version_1_still_opens(stem, formats):
     """The file holds a layer in each format, named after it, and what each one decoded to."""
-    file = ROOT / "tests" / "formats" / f"{stem}.safetensors"
+    file = ROOT / "tests" / "convert" / f"{stem}.safetensors"
     decoded = {
         name[8:]: one for name, one in load_file(file).items() if name.startswith("decoded_")
     }
@@ -102,7 +102,7 @@ def test_a_failed_save_keeps_the_old_file(path, monkeypatch):
         raise OSError("no space left")
 
     before = path.read_bytes()
-    monkeypatch.setattr("narrowlab.formats.checkpoint.save_file", fill_the_disk)
+    monkeypatch.setattr("narrowlab.convert.checkpoint.save_file", fill_the_disk)
     with pytest.raises(OSError, match="no space"):
         nl.save(mlp(), path)
     assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]

@@ -3,7 +3,7 @@ import torch
 from peft import LoraConfig, get_peft_model, inject_adapter_in_model
 
 import narrowlab as nl
-from narrowlab.formats.layer import QuantLinear
+from narrowlab.nn.linear import QuantLinear
 from support import error, mlp, tokens
 
 

@@ -46,7 +46,7 @@ def why_not_plain(layer: nn.Module) -> str | None:
     return None
 
 
-def become(layer: nn.Module, kind: type[nn.Module]) -> None:
+def swap_class(layer: nn.Module, kind: type[nn.Module]) -> None:
     """Change the class of `layer`, also where accelerate's hook has put its `forward` aside."""
     layer.__class__ = kind
     if "_old_forward" in vars(layer):
@@ -57,7 +57,7 @@ def as_linear(layer: nn.Module) -> nn.Linear:
     """`layer` itself, turned into an `nn.Linear` if it is a Conv1D."""
     if is_conv1d(layer):
         weight = weight_of(layer).contiguous()
-        become(layer, nn.Linear)
+        swap_class(layer, nn.Linear)
         layer.weight = nn.Parameter(weight, requires_grad=False)
         vars(layer).update(out_features=weight.shape[0], in_features=weight.shape[1])
     return cast(nn.Linear, layer)

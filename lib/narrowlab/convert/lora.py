@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from narrowlab.formats.layer import is_finite
+from narrowlab.nn.linear import is_finite
 
 
 def merge_lora(model: nn.Module) -> nn.Module:

@@ -6,7 +6,7 @@ from optimum import quanto
 from torch import Tensor, nn
 from torch.nn import functional
 
-from narrowlab.formats.linears import become
+from narrowlab.nn.dense import swap_class
 
 
 class _LinearFirst(nn.Linear):
@@ -23,7 +23,7 @@ class QLinear(_LinearFirst, quanto.QLinear):  # type: ignore[misc]
 def convert(name: str, layer: nn.Linear) -> None:
     converted = quanto.QLinear.from_module(layer, weights=quanto.qtypes[name])
     converted.freeze()
-    become(layer, QLinear)
+    swap_class(layer, QLinear)
     vars(layer).update(
         {key: value for key, value in vars(converted).items() if key not in vars(layer)}
     )

@@ -8,7 +8,7 @@ from diffusers.models.normalization import RMSNorm
 from diffusers.models.transformers import transformer_z_image as upstream
 from torch import Tensor, nn
 
-from narrowlab.formats.fusion.block import FusedBlock, format_for, is_watched
+from narrowlab.integrations.fusion.block import FusedBlock, format_for, is_watched
 from narrowlab.ops.producers.public import adaln, swiglu
 from narrowlab.ops.residual import gated_residual
 from narrowlab.ops.rope import norm_rope

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import narrowlab as nl
-from narrowlab.formats.storage import resident_bytes
+from narrowlab.nn.storage import resident_bytes
 from support import RowInt8, dense, error, mlp, quantized, tokens
 
 

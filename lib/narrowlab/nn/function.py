@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowlab.formats import products
 from narrowlab.formats.base import Format, Shape, Tensors
 from narrowlab.formats.registry import from_handle
+from narrowlab.nn import products
 from narrowlab.ops.arguments import needs_gradient, refuse_gradient
 from narrowlab.ops.opaque import register
 from narrowlab.ops.producers.activations import Activations

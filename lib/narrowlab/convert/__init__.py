@@ -1,0 +1,1 @@
+"""Whole models: planning, quantizing, recipes, adapters and checkpoints."""

@@ -1,0 +1,1 @@
+"""Other libraries: their formats, their files and their models."""

@@ -1,0 +1,47 @@
+"""Modules that a release had elsewhere. Imports and pickles that name the old place still work."""
+
+import sys
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+MOVED = {
+    "formats.checkpoint": "convert.checkpoint",
+    "formats.checkpoint.comfy_read": "integrations.comfy.read",
+    "formats.checkpoint.comfy_write": "integrations.comfy.write",
+    "formats.checkpoint.contents": "convert.checkpoint.contents",
+    "formats.checkpoint.native": "convert.checkpoint.native",
+    "formats.checkpoint.restore": "convert.checkpoint.restore",
+    "formats.convert": "convert.quantize",
+    "formats.convolution": "nn.convolution",
+    "formats.ffn": "nn.ffn",
+    "formats.function": "nn.function",
+    "formats.fusion": "integrations.fusion",
+    "formats.fusion.block": "integrations.fusion.block",
+    "formats.fusion.zimage": "integrations.fusion.zimage",
+    "formats.layer": "nn.linear",
+    "formats.linears": "nn.dense",
+    "formats.lora": "convert.lora",
+    "formats.patterns": "convert.patterns",
+    "formats.planning": "convert.planning",
+    "formats.quanto_layer": "integrations.quanto",
+    "formats.recipe": "convert.recipe",
+    "formats.storage": "nn.storage",
+    "formats.weight": "nn.weight",
+}
+PACKAGE = "narrowlab."
+
+
+class MovedModules:
+    """A finder and loader for `sys.meta_path`, which gives the new module under its old name."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        is_moved = name.startswith(PACKAGE) and name.removeprefix(PACKAGE) in MOVED
+        return ModuleSpec(name, self) if is_moved else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        old = module.__name__
+        sys.modules[old] = import_module(PACKAGE + MOVED[old.removeprefix(PACKAGE)])
