@@ -10,9 +10,9 @@ import time
 
 import pytest
 
+from narrowlab.bench.parameters import ParameterError
 from narrowlab.results import store
 from narrowlab.studies import explore
-from narrowlab.studies.parameters import ParameterError
 from narrowlab.widgets.explore import Explorer
 from support import ROOT, RowInt8, papermill
 

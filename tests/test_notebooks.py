@@ -211,9 +211,9 @@ def test_ffn_runs_and_says_why_the_kernels_do_not(tmp_path, open_offline):
 def test_images_draws_with_real_weights_and_names_its_perceptual_distance(tmp_path, open_offline):
     from huggingface_hub import snapshot_download
 
-    from narrowlab.measure.images import DINOV2
-    from narrowlab.studies.images.parameters import DDPM
-    from narrowlab.studies.images.source import Source
+    from narrowlab.bench.images import DINOV2
+    from narrowlab.bench.pipelines.parameters import DDPM
+    from narrowlab.bench.pipelines.source import Source
 
     Source(DDPM, None).fetch()
     snapshot_download(DINOV2, allow_patterns=["config.json", "*.safetensors"])

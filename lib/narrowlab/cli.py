@@ -153,8 +153,8 @@ def doctor(
     """Show versions, the device, and which kernels and formats work here, or why not."""
     import torch
 
-    from narrowlab.studies.doctor import examine
-    from narrowlab.studies.parameters.common import parse_device
+    from narrowlab.bench.doctor import examine
+    from narrowlab.bench.parameters.common import parse_device
 
     with _plain_errors():
         chosen = torch.device(parse_device(device))

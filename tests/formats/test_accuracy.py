@@ -5,9 +5,9 @@ from functools import cache
 import pytest
 import torch
 
+from narrowlab.bench.layers import frozen_linear, gaussian_case
 from narrowlab.formats.registry import BY_NAME
 from narrowlab.nn.storage import resident_bytes
-from narrowlab.studies.layers import frozen_linear, gaussian_case
 from support import NAMES, error, quantized
 
 

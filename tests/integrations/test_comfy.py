@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import narrowlab as nl
-from narrowlab.studies.layers import frozen_linear
+from narrowlab.bench.layers import frozen_linear
 from support import dense, error, quantized, tokens
 
 kitchen = pytest.importorskip("comfy_kitchen.backends.eager.quantization")

@@ -141,7 +141,7 @@ def test_a_graph_of_chained_calls_replays_on_new_input(format):
 
 @pytest.mark.gpu
 def test_a_few_tokens_take_two_launches_and_no_allocation(monkeypatch):
-    from narrowlab.measure.memory import extra_peak_bytes
+    from narrowlab.bench.memory import extra_peak_bytes
     from narrowlab.runtime.launch import Kernel
 
     ffn, x = nl.QuantFFN(*layers(device="cuda")), tokens(4, K, device="cuda")

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import narrowlab as nl
+from narrowlab.bench.layers import input_gradient
 from narrowlab.ops.gradient import float_gradient, int8_gradient
-from narrowlab.studies.layers import input_gradient
 from support import dense, error, quantized, tokens
 
 

@@ -1,12 +1,12 @@
 import pytest
 import torch
 
+from narrowlab.bench.parameters import ParameterError
+from narrowlab.bench.runner import Entry, Wrong
 from narrowlab.results import store
 from narrowlab.studies import adaln
 from narrowlab.studies.adaln.bench import Bench
 from narrowlab.studies.adaln.parameters import Problem
-from narrowlab.studies.parameters import ParameterError
-from narrowlab.studies.runner import Entry, Wrong
 from support import papermill
 
 

@@ -6,13 +6,13 @@ import sys
 import pytest
 import torch
 
+from narrowlab.bench.parameters import ParameterError
+from narrowlab.bench.runner import Entry
 from narrowlab.results import store
 from narrowlab.results.schema import Result, Row
 from narrowlab.runtime import cpp
 from narrowlab.studies import codebook
 from narrowlab.studies.codebook.bench import Bench
-from narrowlab.studies.parameters import ParameterError
-from narrowlab.studies.runner import Entry
 from narrowlab.views.report import draw
 from support import NAMES, ROOT
 

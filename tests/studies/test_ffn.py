@@ -1,10 +1,10 @@
 import pytest
 
+from narrowlab.bench.parameters import ParameterError
 from narrowlab.results import store
 from narrowlab.results.qualification import verdicts
 from narrowlab.results.schema import Result, Row
 from narrowlab.studies import ffn
-from narrowlab.studies.parameters import ParameterError
 
 
 def test_the_full_study_has_sixty_blocks_and_sixteen_linears():

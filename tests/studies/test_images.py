@@ -11,12 +11,12 @@ import torch
 from huggingface_hub import errors
 
 import zimage_support
-from narrowlab.measure import images as metrics
+from narrowlab.bench import images as metrics
+from narrowlab.bench.parameters import ParameterError
+from narrowlab.bench.pipelines import random_zimage, source, variants
+from narrowlab.bench.runner import jobs
 from narrowlab.results import store
 from narrowlab.studies import images
-from narrowlab.studies.images import random_zimage, source, variants
-from narrowlab.studies.parameters import ParameterError
-from narrowlab.studies.runner import jobs
 from support import RowInt8
 
 pytestmark = pytest.mark.xdist_group("images")

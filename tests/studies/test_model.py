@@ -15,14 +15,14 @@ from torch import nn
 
 import narrowlab as nl
 import zimage_support
-from narrowlab.measure import images as metrics
+from narrowlab.bench import images as metrics
+from narrowlab.bench.models import solver
+from narrowlab.bench.models.sensitivity import sensitivity
+from narrowlab.bench.parameters import ParameterError
+from narrowlab.bench.runner import jobs
 from narrowlab.results import store
 from narrowlab.results.layerwise import ASSIGNMENT, QUALITY, SENSITIVITY, Effect
 from narrowlab.studies import model as study
-from narrowlab.studies.model import solver
-from narrowlab.studies.model.sensitivity import sensitivity
-from narrowlab.studies.parameters import ParameterError
-from narrowlab.studies.runner import jobs
 from support import ROOT, RowInt8, error, papermill, same_state
 
 pytestmark = pytest.mark.xdist_group("model")

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import narrowlab as nl
+from narrowlab.bench.pipelines.variants import twin
 from narrowlab.formats.registry import BY_NAME
 from narrowlab.results import store
 from narrowlab.results.layerwise import QUALITY
 from narrowlab.studies import model as study
-from narrowlab.studies.images.variants import twin
 from support import papermill
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:left unquantized")]

@@ -8,15 +8,16 @@ import torch
 from pydantic import BeforeValidator
 from torch import Tensor
 
+from narrowlab.bench import layers
+from narrowlab.bench.parameters import Flag, ParameterError, parsing
+from narrowlab.bench.runner import Case, Entry
+from narrowlab.bench.runner.jobs import Measure, Survey
+from narrowlab.bench.timing import Copies
 from narrowlab.formats.registry import AnyFormat
 from narrowlab.formats.scaled import Scaled
-from narrowlab.measure.timing import Copies
 from narrowlab.numerics import hadamard
 from narrowlab.results.schema import Labels, Result, Row
-from narrowlab.studies import layers, micro
-from narrowlab.studies.parameters import Flag, ParameterError, parsing
-from narrowlab.studies.runner import Case, Entry
-from narrowlab.studies.runner.jobs import Measure, Survey
+from narrowlab.studies import micro
 from narrowlab.views import explore as view
 from narrowlab.views.report import Report, draw
 

@@ -7,14 +7,13 @@ import torch
 from pydantic import BeforeValidator
 from torch import nn
 
-from narrowlab.measure import memory
-from narrowlab.measure.executed import Forward, compiled, eager
-from narrowlab.measure.timing import CACHE_MULTIPLE, Call, Copies
+from narrowlab.bench import layers, memory, parameters
+from narrowlab.bench.executed import Forward, compiled, eager
+from narrowlab.bench.parameters import Flag, parsing
+from narrowlab.bench.runner import Case, Checked, Entry, Workload, run_study
+from narrowlab.bench.timing import CACHE_MULTIPLE, Call, Copies
 from narrowlab.nn.storage import resident_bytes
 from narrowlab.results.schema import CONTROL
-from narrowlab.studies import layers, parameters
-from narrowlab.studies.parameters import Flag, parsing
-from narrowlab.studies.runner import Case, Checked, Entry, Workload, run_study
 from narrowlab.views.report import Report
 
 __all__ = ["Parameters", "run"]

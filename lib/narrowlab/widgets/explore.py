@@ -6,10 +6,10 @@ import ipywidgets as widgets
 from IPython.display import display
 from IPython.utils.capture import capture_output
 
+from narrowlab.bench.runner import keep, replayed
 from narrowlab.results import store
 from narrowlab.results.wording import describe
 from narrowlab.studies.explore import Parameters, measure
-from narrowlab.studies.runner import keep, replayed
 from narrowlab.views.report import Report, draw
 
 __all__ = ["Explorer", "Parameters"]

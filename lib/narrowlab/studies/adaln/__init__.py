@@ -2,10 +2,10 @@
 
 from functools import partial
 
+from narrowlab.bench.runner import Case, Entry, run_study
 from narrowlab.results.schema import CONTROL, Labels
 from narrowlab.studies.adaln.bench import Bench
 from narrowlab.studies.adaln.parameters import LAYERS, Parameters, Problem
-from narrowlab.studies.runner import Case, Entry, run_study
 from narrowlab.views.adaln import CAST, CHAIN, FUSED, RAW
 from narrowlab.views.report import Report
 

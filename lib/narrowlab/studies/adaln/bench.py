@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowlab.measure.error import relative_error
-from narrowlab.measure.executed import compiled, eager, launches_of
-from narrowlab.measure.timing import Call, Copies
+from narrowlab.bench import layers
+from narrowlab.bench.error import relative_error
+from narrowlab.bench.executed import compiled, eager, launches_of
+from narrowlab.bench.runner import Checked, Entry, Skipped, Workload, Wrong
+from narrowlab.bench.timing import Call, Copies
 from narrowlab.ops import Activations
 from narrowlab.ops.dispatch import trace
-from narrowlab.studies import layers
 from narrowlab.studies.adaln.chains import Producer
 from narrowlab.studies.adaln.parameters import CHUNKS, Parameters, Problem
-from narrowlab.studies.runner import Checked, Entry, Skipped, Workload, Wrong
 from narrowlab.views.adaln import CAST, CHAIN, FUSED, RAW
 
 ERROR_ALLOWANCE = 1.1  # over the reference's own distance from unrounded arithmetic

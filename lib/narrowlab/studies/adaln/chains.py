@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from narrowlab import ops
+from narrowlab.bench import layers
 from narrowlab.formats.registry import resolve
 from narrowlab.numerics import hadamard
 from narrowlab.numerics.swizzle import swizzle
-from narrowlab.studies import layers
 from narrowlab.studies.adaln.parameters import CHUNKS, LAYERS, Parameters, Problem
 
 SHIFT, SCALE = 0, 1  # their chunks of a table

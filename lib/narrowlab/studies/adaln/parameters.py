@@ -4,9 +4,9 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
-from narrowlab.studies import parameters
-from narrowlab.studies.parameters import Positive, parsing
-from narrowlab.studies.parameters.common import ParameterError
+from narrowlab.bench import parameters
+from narrowlab.bench.parameters import Positive, parsing
+from narrowlab.bench.parameters.common import ParameterError
 
 _SMALL, _LARGE = [(16, 2048), (64, 3072), (256, 3072)], [(2520, 3072), (4096, 3072)]
 SHAPES = {  # rows×dim

@@ -5,13 +5,13 @@ from functools import partial
 
 import torch
 
+from narrowlab.bench import state
+from narrowlab.bench.runner import Case, Entry, run_study
 from narrowlab.formats.registry import OURS
-from narrowlab.measure import state
 from narrowlab.results.schema import BASELINES, CONTROL, Labels
 from narrowlab.studies.codebook.bench import Bench, forget
 from narrowlab.studies.codebook.parameters import Parameters
 from narrowlab.studies.codebook.rates import Rates
-from narrowlab.studies.runner import Case, Entry, run_study
 from narrowlab.views.codebook import DECODING, PACKED, WEIGHTS
 from narrowlab.views.report import Report
 

@@ -8,19 +8,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from narrowlab.bench import layers
+from narrowlab.bench.error import relative_error
+from narrowlab.bench.executed import compiled, eager
+from narrowlab.bench.runner import Checked, Entry, Workload, Wrong
+from narrowlab.bench.timing import Call, Copies
 from narrowlab.formats.codebook import encode_rows
-from narrowlab.measure.error import relative_error
-from narrowlab.measure.executed import compiled, eager
-from narrowlab.measure.timing import Call, Copies
 from narrowlab.nn.storage import resident_bytes
 from narrowlab.ops import codebook
 from narrowlab.ops.codebook import CodebookWeight
 from narrowlab.ops.codebook.public import matmul_packed_weight
 from narrowlab.ops.dispatch import trace
 from narrowlab.runtime.device import synchronize
-from narrowlab.studies import layers
 from narrowlab.studies.codebook.parameters import Parameters
-from narrowlab.studies.runner import Checked, Entry, Workload, Wrong
 from narrowlab.views.codebook import DECODING, PACKED
 
 DENSE = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}

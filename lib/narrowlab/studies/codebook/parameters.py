@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar, Self
 import psutil
 from pydantic import BeforeValidator
 
-from narrowlab.studies import parameters
-from narrowlab.studies.parameters import Positive, parsing
+from narrowlab.bench import parameters
+from narrowlab.bench.parameters import Positive, parsing
 
 
 def _bits(value: Any) -> list[int]:

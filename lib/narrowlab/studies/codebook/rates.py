@@ -1,13 +1,13 @@
 """What each of our formats pays in bits, and leaves in error, on one Gaussian weight."""
 
+from narrowlab.bench import layers
+from narrowlab.bench.error import relative_error
+from narrowlab.bench.runner import Checked, Entry
 from narrowlab.formats.registry import resolve
-from narrowlab.measure.error import relative_error
 from narrowlab.nn.storage import resident_bytes
 from narrowlab.ops.dispatch import trace
-from narrowlab.studies import layers
 from narrowlab.studies.codebook.bench import gaussian
 from narrowlab.studies.codebook.parameters import Parameters
-from narrowlab.studies.runner import Checked, Entry
 
 
 class Rates:

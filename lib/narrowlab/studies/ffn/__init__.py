@@ -2,13 +2,13 @@
 
 from functools import partial
 
+from narrowlab.bench.peers import PEERS
+from narrowlab.bench.runner import Case, Entry, run_study
 from narrowlab.results.qualification import AUTO, VARIANTS, verdicts
 from narrowlab.results.schema import BASELINES, CONTROL, Labels
 from narrowlab.results.wording import count, few
 from narrowlab.studies.ffn.bench import Bench, forget
 from narrowlab.studies.ffn.parameters import Parameters, Problem
-from narrowlab.studies.ffn.peers import PEERS
-from narrowlab.studies.runner import Case, Entry, run_study
 from narrowlab.views.labels import case_label, main_mode
 from narrowlab.views.report import Report
 

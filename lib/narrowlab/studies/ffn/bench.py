@@ -7,11 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from narrowlab.bench import layers
+from narrowlab.bench.error import relative_error
+from narrowlab.bench.executed import Forward, compiled, eager
+from narrowlab.bench.peers import PEERS
+from narrowlab.bench.runner import Checked, Entry, Skipped, Workload, Wrong
+from narrowlab.bench.timing import Call, Copies
 from narrowlab.formats.registry import resolve
 from narrowlab.formats.weight_only import packed
-from narrowlab.measure.error import relative_error
-from narrowlab.measure.executed import Forward, compiled, eager
-from narrowlab.measure.timing import Call, Copies
 from narrowlab.nn.ffn import QuantFFN
 from narrowlab.nn.linear import QuantLinear
 from narrowlab.nn.storage import resident_bytes
@@ -19,10 +22,7 @@ from narrowlab.ops import weight_only_linear
 from narrowlab.ops.dispatch import NotApplicable, trace
 from narrowlab.ops.weight_only.reference import activate
 from narrowlab.results.qualification import AUTO, VARIANTS
-from narrowlab.studies import layers
 from narrowlab.studies.ffn.parameters import Parameters, Problem
-from narrowlab.studies.ffn.peers import PEERS
-from narrowlab.studies.runner import Checked, Entry, Skipped, Workload, Wrong
 
 LEAST_COSINE = 0.9999
 TOLERANCE = 2**-6  # a cosine cannot see a wrong scale

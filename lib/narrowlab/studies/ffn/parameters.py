@@ -5,9 +5,9 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
+from narrowlab.bench import parameters
+from narrowlab.bench.parameters import Flag, parsing
 from narrowlab.ops.weight_only.reference import ACTIVATIONS, GATED
-from narrowlab.studies import parameters
-from narrowlab.studies.parameters import Flag, parsing
 
 Widths = tuple[int, ...]  # K, N for a linear layer; K, H, N for an FFN
 

@@ -7,15 +7,15 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from narrowlab.bench import state
+from narrowlab.bench.parameters.common import parse_device
+from narrowlab.bench.runner import Skipped, Wrong
 from narrowlab.formats.libraries import Library
 from narrowlab.formats.registry import resolve
-from narrowlab.measure import state
 from narrowlab.results.wording import describe
 from narrowlab.runtime.device import synchronize
 from narrowlab.studies.hazards import numbers, usage
 from narrowlab.studies.hazards.subject import Subject
-from narrowlab.studies.parameters.common import parse_device
-from narrowlab.studies.runner import Skipped, Wrong
 
 # Each raises, or says what it saw.
 CHECKS: dict[str, Callable[[Subject], str]] = {

@@ -5,10 +5,11 @@ from contextlib import contextmanager
 
 import torch
 
-from narrowlab.measure.error import relative_error
+from narrowlab.bench import layers
+from narrowlab.bench.error import relative_error
+from narrowlab.bench.runner import Skipped
 from narrowlab.nn.storage import resident_bytes
 from narrowlab.results.wording import few
-from narrowlab.studies import layers
 from narrowlab.studies.hazards.subject import (
     ROWS,
     K,
@@ -19,7 +20,6 @@ from narrowlab.studies.hazards.subject import (
     expect_equal,
     expect_small,
 )
-from narrowlab.studies.runner import Skipped
 
 ODD_LAYERS = ((100, 48), (257, 48), (10944, 37), (256, 1))  # K, N
 MAGNITUDES = (  # the dtype, the weights' σ, the tokens' σ

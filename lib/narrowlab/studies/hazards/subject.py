@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from narrowlab.bench import layers
+from narrowlab.bench.error import relative_error
+from narrowlab.bench.runner import Skipped, Wrong
 from narrowlab.formats.base import Format
-from narrowlab.measure.error import relative_error
-from narrowlab.studies import layers
-from narrowlab.studies.runner import Skipped, Wrong
 
 N, K, ROWS = 128, 256, 17
 SPREAD = 1.5  # between the errors of two small samples

@@ -10,12 +10,12 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from narrowlab.bench import layers, state
+from narrowlab.bench.executed import eager
+from narrowlab.bench.runner import Skipped, transport
 from narrowlab.convert.checkpoint import load, save
 from narrowlab.convert.lora import merge_lora
 from narrowlab.convert.quantize import quantize
-from narrowlab.measure import state
-from narrowlab.measure.executed import eager
-from narrowlab.studies import layers
 from narrowlab.studies.hazards.subject import (
     ROWS,
     K,
@@ -25,7 +25,6 @@ from narrowlab.studies.hazards.subject import (
     expect_close,
     expect_equal,
 )
-from narrowlab.studies.runner import Skipped, transport
 
 
 def life_cycle(subject: Subject) -> str:

@@ -2,25 +2,24 @@
 
 from functools import partial
 
+from narrowlab.bench.extras import require
+from narrowlab.bench.pipelines.parameters import Parameters
+from narrowlab.bench.runner import Case, Entry, run_study
 from narrowlab.formats.libraries import Library
 from narrowlab.results.schema import CONTROL, FUSED, UNRELATED, Labels
-from narrowlab.studies.extras import require
-from narrowlab.studies.images.parameters import Parameters
-from narrowlab.studies.runner import Case, Entry, run_study
 from narrowlab.views.report import Report
 
 __all__ = ["Parameters", "run"]
 
-EXTRA = ("accelerate", "diffusers", "lpips", "skimage", "transformers")
 PASSES = ("step", "image")
 
 
 def run(parameters: Parameters) -> Report:
     if parameters.replay:
         return run_study("images", parameters, [])
-    require("images", *EXTRA)
+    require("images")
+    from narrowlab.bench.pipelines.preflight import prepare
     from narrowlab.studies.images.bench import Bench
-    from narrowlab.studies.images.preflight import prepare
 
     setup = prepare(parameters)
     parameters = setup.parameters

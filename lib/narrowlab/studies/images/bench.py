@@ -9,19 +9,18 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor, nn
 
+from narrowlab.bench import layers, memory
+from narrowlab.bench.images import Judge, contact_sheet
+from narrowlab.bench.pipelines import variants
+from narrowlab.bench.pipelines.preflight import Setup
+from narrowlab.bench.pipelines.sampler import Sampler
+from narrowlab.bench.pipelines.step import Step
+from narrowlab.bench.runner import Checked, Entry, Stopwatch, Wrong
 from narrowlab.formats.registry import AnyFormat
-from narrowlab.measure import memory
-from narrowlab.measure.images import Judge, contact_sheet
 from narrowlab.nn.dense import shape_of
 from narrowlab.nn.storage import resident_bytes
 from narrowlab.ops.dispatch import trace
 from narrowlab.results.schema import FUSED, UNRELATED
-from narrowlab.studies import layers
-from narrowlab.studies.images import variants
-from narrowlab.studies.images.preflight import Setup
-from narrowlab.studies.images.sampler import Sampler
-from narrowlab.studies.images.step import Step
-from narrowlab.studies.runner import Checked, Entry, Stopwatch, Wrong
 
 # What a 16-bit model's own rounding adds for each layer. It grows as the root of their number.
 ROUNDING = 2**-9

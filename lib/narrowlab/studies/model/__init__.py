@@ -3,14 +3,14 @@
 from functools import partial
 from pathlib import Path
 
+from narrowlab.bench.extras import require
+from narrowlab.bench.models.parameters import Parameters
+from narrowlab.bench.models.preflight import Setup, prepare
+from narrowlab.bench.runner import Case, Entry, run_study
 from narrowlab.convert.recipe import Recipe
 from narrowlab.results import layerwise, store
 from narrowlab.results.layerwise import ASSIGNMENT, QUALITY, RECIPE, SENSITIVITY, WHOLE_MODEL
 from narrowlab.results.schema import CONTROL, Result
-from narrowlab.studies.extras import require
-from narrowlab.studies.model.parameters import Parameters
-from narrowlab.studies.model.preflight import Setup, prepare
-from narrowlab.studies.runner import Case, Entry, run_study
 from narrowlab.views.report import Report
 
 __all__ = ["Parameters", "run"]
@@ -20,7 +20,7 @@ def run(parameters: Parameters) -> Report:
     """Leaves a recipe for each budget beside the report."""
     cases = []
     if not parameters.replay:
-        require("model", "scipy")
+        require("model")
         from narrowlab.studies.model.bench import Bench
 
         out = (parameters.out or store.fresh_name("model")).absolute()  # the bench looks there

@@ -11,26 +11,26 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from narrowlab.bench import layers
+from narrowlab.bench.executed import eager
+from narrowlab.bench.models import solver
+from narrowlab.bench.models.budget import Extent
+from narrowlab.bench.models.preflight import Setup
+from narrowlab.bench.models.sensitivity import capture, sensitivity
+from narrowlab.bench.pipelines.variants import twin
+from narrowlab.bench.runner import Checked, Entry, Skipped, Stopwatch, Workload, Wrong
+from narrowlab.bench.timing import Copies
 from narrowlab.convert.planning import Planner
 from narrowlab.convert.quantize import convert_layer, quantize
 from narrowlab.convert.recipe import Recipe
 from narrowlab.formats.base import Shape
 from narrowlab.formats.registry import AnyFormat
-from narrowlab.measure.executed import eager
-from narrowlab.measure.timing import Copies
 from narrowlab.nn.dense import is_linear, weight_of
 from narrowlab.nn.storage import resident_bytes
 from narrowlab.results import layerwise, store
 from narrowlab.results.layerwise import Effect, Traffic
 from narrowlab.results.schema import Row
 from narrowlab.results.wording import count, few
-from narrowlab.studies import layers
-from narrowlab.studies.images.variants import twin
-from narrowlab.studies.model import solver
-from narrowlab.studies.model.budget import Extent
-from narrowlab.studies.model.preflight import Setup
-from narrowlab.studies.model.sensitivity import capture, sensitivity
-from narrowlab.studies.runner import Checked, Entry, Skipped, Stopwatch, Workload, Wrong
 
 
 @dataclass

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from functools import partial
 
+from narrowlab.bench.runner import Case, Entry, run_study
 from narrowlab.results.schema import CONTROL, Labels
-from narrowlab.studies.runner import Case, Entry, run_study
 from narrowlab.studies.vram_drift.one_layer import OneLayer
 from narrowlab.studies.vram_drift.parameters import Parameters
 from narrowlab.studies.vram_drift.whole_stack import WholeStack

@@ -4,10 +4,10 @@ import statistics
 import time
 from copy import deepcopy
 
+from narrowlab.bench import layers
+from narrowlab.bench.runner import Checked, Entry
 from narrowlab.formats.registry import AnyFormat
 from narrowlab.runtime.device import synchronize
-from narrowlab.studies import layers
-from narrowlab.studies.runner import Checked, Entry
 from narrowlab.studies.vram_drift.parameters import Parameters
 
 QUANTIZE_REPEATS = 3

@@ -4,9 +4,9 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator
 
+from narrowlab.bench import parameters
+from narrowlab.bench.parameters import Positive, parsing
 from narrowlab.formats.registry import OURS
-from narrowlab.studies import parameters
-from narrowlab.studies.parameters import Positive, parsing
 
 OUTLIER_GAIN = 30
 

@@ -5,8 +5,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from narrowlab.measure.executed import Forward
-from narrowlab.studies.layers import frozen_linear
+from narrowlab.bench.executed import Forward
+from narrowlab.bench.layers import frozen_linear
 
 
 class Block(nn.Module):

@@ -8,14 +8,13 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from narrowlab.bench import layers, memory
+from narrowlab.bench.error import relative_error
+from narrowlab.bench.executed import Forward, compiled, eager
+from narrowlab.bench.runner import Checked, Entry, Workload, Wrong
+from narrowlab.bench.timing import Copies
 from narrowlab.formats.registry import AnyFormat
-from narrowlab.measure import memory
-from narrowlab.measure.error import relative_error
-from narrowlab.measure.executed import Forward, compiled, eager
-from narrowlab.measure.timing import Copies
 from narrowlab.nn.storage import resident_bytes
-from narrowlab.studies import layers
-from narrowlab.studies.runner import Checked, Entry, Workload, Wrong
 from narrowlab.studies.vram_drift import stack
 from narrowlab.studies.vram_drift.parameters import Parameters
 

@@ -1,0 +1,1 @@
+"""Loading any model with its inputs, probing its layers, and solving for a recipe."""

@@ -1,0 +1,83 @@
+"""diffusers pipelines, loaded and judged as in the images study."""
+
+from copy import copy, deepcopy
+from functools import cached_property
+from typing import Any
+
+from torch import nn
+
+from narrowlab.bench.error import relative_error
+from narrowlab.bench.images import Judge, contact_sheet
+from narrowlab.bench.models.parameters import Parameters
+from narrowlab.bench.models.task import Call, Task
+from narrowlab.bench.parameters import ParameterError
+from narrowlab.bench.pipelines import preflight
+from narrowlab.bench.pipelines.parameters import Parameters as PipelineParameters
+from narrowlab.bench.pipelines.sampler import Sampler
+from narrowlab.bench.runner import Checked
+
+RESOLUTION = 512  # a backward pass through the denoiser has to fit
+SHARED = (
+    "device",
+    "dtype",
+    "seed",
+    "images",
+    "steps",
+    "resolution",
+    "guidance",
+    "convolutions",
+    "cluster",
+)
+
+
+class Denoising(Task):
+    """Recipes are chosen on the denoiser's steps, and judged on other prompts and noise."""
+
+    def __init__(self, setup: preflight.Setup) -> None:
+        self.sampler = Sampler(setup)
+        chooser, requests = copy(self.sampler), self.sampler.requests
+        half = (len(requests) + 1) // 2  # the larger, so that its seeds start after the other's
+        chooser.requests, self.sampler.requests = requests[:half], requests[half:] or requests
+        chooser.parameters = setup.parameters.model_copy(update={"images": 1})
+        steps: list[Call] = []
+
+        def record(_: nn.Module, args: Any, kwargs: Any) -> None:
+            steps.append(deepcopy((args, kwargs)))
+
+        with chooser.dense.register_forward_pre_hook(record, with_kwargs=True):
+            chooser.all_images(chooser.dense, other_noise=True)
+        super().__init__(chooser.dense, steps, [])
+
+    def judge(self, model: nn.Module) -> Checked:
+        reference = self._judge.reference
+        drawn = reference if model is self.dense else self.sampler.all_images(model)
+        checked = Checked("", **self._judge(drawn)._asdict(), files={"": contact_sheet(drawn)})
+        checked.metrics["rel_error"] = relative_error(drawn, reference)
+        checked.series["rel_error"] = list(map(relative_error, drawn, reference))
+        return checked
+
+    def time_us(self, model: nn.Module) -> float:
+        return self.sampler.time_us(model)["step"]
+
+    @cached_property
+    def _judge(self) -> Judge:
+        return Judge(self.sampler.all_images(self.dense))
+
+
+def prepare(parameters: Parameters) -> preflight.Setup:
+    if len(prompts := parameters.lines()) == 1:
+        raise ParameterError("inputs: give two prompts or more, since half of them are held out")
+    settings = PipelineParameters.resolve(
+        **{name: getattr(parameters, name) for name in SHARED},
+        model=parameters.model,
+        prompts=prompts or None,
+        formats="bf16",
+        min_features=0,
+    )
+    try:
+        setup = preflight.prepare(settings)
+    except ParameterError as error:  # in this notebook's words
+        raise ParameterError(str(error).replace("prompts:", "inputs:")) from None
+    if setup.parameters.resolution and not parameters.resolution:
+        setup.parameters.resolution = RESOLUTION
+    return setup

@@ -1,0 +1,147 @@
+"""The parameters of model.ipynb."""
+
+import os
+import zlib
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
+
+import torch
+from pydantic import BeforeValidator, Field, FiniteFloat, PlainSerializer
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from narrowlab.bench import parameters
+from narrowlab.bench.models import texts
+from narrowlab.bench.models.budget import budgets
+from narrowlab.bench.parameters import Flag, ParameterError, Positive, parsing
+from narrowlab.bench.parameters.common import Count
+from narrowlab.results.layerwise import RECIPE
+from narrowlab.results.schema import BASELINES
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LEAST_CONTEXT = 8
+
+
+def _model(value: Any) -> str | nn.Module:
+    if isinstance(value, str | os.PathLike):
+        return str(value).strip()
+    if not isinstance(value, nn.Module):
+        raise ValueError(
+            f"expected a Hub id, a folder or an nn.Module, got {type(value).__name__}; "
+            "for a pipeline, give its folder"
+        )
+    return value
+
+
+def _patterns(value: Any) -> list[str]:
+    listed = value.replace(",", " ").split() if isinstance(value, str) else parsing.items(value)
+    return list(map(str, listed))
+
+
+Budgets = Annotated[
+    list[Any], BeforeValidator(budgets), PlainSerializer(lambda listed: list(map(str, listed)))
+]
+Patterns = Annotated[list[str] | None, BeforeValidator(_patterns)]
+Unstored = PlainSerializer(lambda _: None)  # `stored` describes it instead
+
+
+class Parameters(parameters.WithFormats):
+    PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
+        "full": {
+            "formats": "codebook3 codebook4 convrotint4 w4a16 codebook5 convrotint5 codebook6 "
+            "convrot8",
+            "budget": "4.5 6",
+            "tokens": 1024,
+            "probes": 16,
+            "steps": 8,
+            "iterations": 5,
+        },
+        "smoke": {
+            "formats": "codebook4 codebook6",
+            "budget": "5",
+            "tokens": 256,
+            "probes": 4,
+            "steps": 4,
+            "iterations": 3,
+        },
+    }
+
+    model: Annotated[Any, BeforeValidator(_model), Unstored] = SMOLLM
+    inputs: Annotated[Any, Unstored] = None
+    budget: Budgets
+    tokens: Annotated[int, BeforeValidator(parsing.whole(LEAST_CONTEXT))]  # in each part
+    context: Annotated[int, BeforeValidator(parsing.whole(LEAST_CONTEXT))] = 128
+    probes: Positive
+    images: Positive = 4  # held out, for each prompt
+    steps: Positive
+    resolution: Positive | None = None
+    guidance: Annotated[FiniteFloat, Field(ge=0)] = 0.0
+    include: Patterns = None
+    exclude: Patterns = None
+    min_features: Count = 0
+    convolutions: Flag = False
+    compile: Flag = False
+    warmup: Count = 1
+    timeout: parameters.Seconds = 900.0
+
+    @classmethod
+    def resolve(cls, **given: Any) -> Self:
+        self = super().resolve(**given)
+        if self.compile:
+            raise ParameterError("compile: this study runs the model eagerly, so leave this off")
+        if not self.formats:
+            raise ParameterError("formats: a recipe needs at least one beside the baseline")
+        for name in self.contenders:
+            if name.startswith(RECIPE):
+                raise ParameterError(f"formats: the name {name!r} is taken; give it another")
+        if not str(given.get("dtype") or "").strip():
+            self.dtype = self._natural_dtype()
+        if self.module is None:
+            self.lines()  # so that a bad file is refused here
+        elif not any(isinstance(leaf, Tensor) for leaf in tree_leaves(self.batch)):
+            raise ParameterError("inputs: a module needs a batch: a tensor, or a tuple or dict")
+        return self
+
+    @property
+    def module(self) -> nn.Module | None:
+        return self.model if isinstance(self.model, nn.Module) else None
+
+    @property
+    def folder(self) -> Path | None:
+        """Where a named model is, unless it is on the Hub."""
+        path = Path(self.model).expanduser()
+        return path.resolve() if path.is_dir() else None
+
+    @property
+    def batch(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """A module's positional and keyword arguments."""
+        if hasattr(self.inputs, "keys"):
+            return (), dict(self.inputs)
+        return (self.inputs if isinstance(self.inputs, tuple) else (self.inputs,)), {}
+
+    def lines(self) -> list[str]:
+        """The text or the prompts; none if the default is wanted."""
+        if any(isinstance(leaf, Tensor) for leaf in tree_leaves(self.batch)):
+            raise ParameterError("inputs: a batch goes with an nn.Module; give text, or the module")
+        try:
+            return [] if self.inputs is None else texts.lines_of(self.inputs)
+        except (OSError, ValueError) as error:
+            raise ParameterError(f"inputs: {error}") from None
+
+    def stored(self) -> dict[str, Any]:
+        """A user's text stays out, like their paths; its checksum tells two runs apart."""
+        if self.module is not None:
+            return super().stored() | {"model": type(self.module).__name__, "inputs": "a batch"}
+        inputs = "the default"
+        if lines := self.lines():
+            file, checksum = texts.file_in(self.inputs), zlib.crc32("\n".join(lines).encode())
+            inputs = f"{file.name if file else 'text'}, CRC {checksum:08x}"
+        model = self.folder.name if self.folder else self.model
+        return super().stored() | {"model": model, "inputs": inputs}
+
+    def _natural_dtype(self) -> str:
+        """A module's own. Otherwise 16 bits, but not on a CPU, where they are often very slow."""
+        if self.module is not None:
+            own = (str(one.dtype).removeprefix("torch.") for one in self.module.parameters())
+            return next((name for name in own if name in BASELINES), "float32")
+        return "float32" if self.torch_device == torch.device("cpu") else "bfloat16"

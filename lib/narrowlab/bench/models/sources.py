@@ -1,0 +1,147 @@
+"""Where a model comes from: a cell, a folder or the Hub. Each gives its skeleton and its task."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from narrowlab.bench.extras import require
+from narrowlab.bench.models.parameters import Parameters
+from narrowlab.bench.models.task import Call, Task
+from narrowlab.bench.parameters import ParameterError
+from narrowlab.results.wording import describe
+
+PIPELINE_INDEX = "model_index.json"
+MOST_CALLS = 16  # that each half of a batch is cut into
+
+
+class Source(NamedTuple):
+    skeleton: nn.Module  # has the layers' names, shapes and dtypes
+    load: Callable[[], Task]  # in the worker
+    fetch: Callable[[], object] = lambda: None  # the weights, once all else is known to be right
+
+
+def find(parameters: Parameters) -> Source:
+    if parameters.module is not None:
+        return _from_cell(parameters.module, parameters)
+    require("model")
+    with _explained(parameters):
+        is_pipeline = _is_pipeline(parameters)
+        return _from_diffusers(parameters) if is_pipeline else _from_transformers(parameters)
+
+
+def _from_cell(module: nn.Module, parameters: Parameters) -> Source:
+    batch = tree_map_only(Tensor, Tensor.detach, parameters.batch)
+    tensors = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim]
+    if (size := len(tensors[0]) if tensors else 0) < 2:
+        raise ParameterError(
+            f"inputs: half of the batch is held out, so it needs two items or more, not {size}"
+        )
+    if any(one.is_meta for one in module.parameters()):
+        raise ParameterError("model: it has no weights, being offloaded or on the meta device")
+
+    def part(rows: Tensor) -> Call:
+        return tree_map_only(
+            Tensor, lambda one: one[rows] if one.shape[:1] == (size,) else one, batch
+        )
+
+    choosing, held_out = (
+        [part(rows) for rows in half.chunk(MOST_CALLS)] for half in torch.arange(size).chunk(2)
+    )
+    load = partial(_placed, module, parameters, choosing, held_out)
+    return Source(_moved(module, torch.device("meta"), parameters.torch_dtype), load)
+
+
+def _placed(
+    module: nn.Module, parameters: Parameters, choosing: list[Call], held_out: list[Call]
+) -> Task:
+    parts = choosing, held_out
+    if _needs_cast(module, dtype := parameters.torch_dtype):
+        parts = tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, parts)
+    return Task(_moved(module, parameters.torch_device, dtype), *parts)
+
+
+def _needs_cast(module: nn.Module, dtype: torch.dtype) -> bool:
+    return all(one.dtype != dtype for one in module.parameters())
+
+
+def _moved(module: nn.Module, device: torch.device, dtype: torch.dtype) -> nn.Module:
+    """A copy, tied as the original is. `Module.to` would move the user's own parameters."""
+    cast = _needs_cast(module, dtype)
+
+    def moved(one: Tensor) -> Tensor:
+        copy = one.detach().to(device, dtype if cast and one.is_floating_point() else one.dtype)
+        return nn.Parameter(copy, requires_grad=False) if isinstance(one, nn.Parameter) else copy
+
+    return deepcopy(
+        module, {id(one): moved(one) for one in (*module.parameters(), *module.buffers())}
+    )
+
+
+def _is_pipeline(parameters: Parameters) -> bool:
+    from huggingface_hub import errors, hf_hub_download
+
+    if parameters.folder:
+        return (parameters.folder / PIPELINE_INDEX).is_file()
+    try:
+        return bool(hf_hub_download(parameters.model, PIPELINE_INDEX))
+    except errors.EntryNotFoundError:
+        return False
+
+
+def _from_diffusers(parameters: Parameters) -> Source:
+    require("images")
+    from narrowlab.bench.models import diffusion
+    from narrowlab.bench.pipelines import source
+
+    setup = diffusion.prepare(parameters)
+    skeleton = source.Source(parameters.model, setup.folder).skeleton()
+    return Source(
+        nn.Module.to(skeleton, parameters.torch_dtype), partial(diffusion.Denoising, setup)
+    )
+
+
+def _from_transformers(parameters: Parameters) -> Source:
+    from transformers import AutoConfig, AutoTokenizer
+
+    from narrowlab.bench.models import language
+
+    if parameters.folder and not (parameters.folder / "config.json").is_file():
+        raise ParameterError(
+            f"model: {parameters.model} has neither config.json nor {PIPELINE_INDEX}; "
+            "give the folder that save_pretrained wrote"
+        )
+    name = str(parameters.folder or parameters.model)
+    config = AutoConfig.from_pretrained(name)
+    skeleton = language.skeleton(config, parameters.torch_dtype)
+    parts = language.windows(AutoTokenizer.from_pretrained(name), config, parameters)
+
+    def fetch() -> None:
+        with _explained(parameters):
+            language.read(name, "auto")  # maps the files, and so proves them whole
+
+    return Source(skeleton, partial(language.load, name, parameters, *parts), fetch)
+
+
+@contextmanager
+def _explained(parameters: Parameters) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except ParameterError:
+        raise
+    except errors.GatedRepoError:
+        trouble = "is gated; accept its terms on the Hub and run `hf auth login`"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        trouble = "is neither a folder nor a model on the Hub; check the name"
+    except Exception as error:
+        trouble = f"cannot be {'read' if parameters.folder else 'downloaded'} ({describe(error)})"
+    else:
+        return
+    raise ParameterError(f"model: {parameters.model} {trouble}") from None

@@ -1,0 +1,169 @@
+"""The parameters that every study takes."""
+
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self, TypeVar
+
+import torch
+from pydantic import BaseModel, BeforeValidator, PrivateAttr, ValidationError
+
+from narrowlab.bench import scheduler
+from narrowlab.bench.parameters import parsing
+from narrowlab.cells import given_in
+from narrowlab.results.schema import BASELINES
+from narrowlab.results.wording import suggest
+from narrowlab.runtime import device as devices
+
+Parsed = TypeVar("Parsed")
+
+
+class ParameterError(ValueError):
+    """Names the parameter, and is raised before anything is measured."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [f"ParameterError: {self}"]  # IPython shows this instead of our call stack
+
+
+def parse_device(value: Any, remote: Collection[str] = ()) -> str:
+    """`remote` are the devices of a cluster's worker, which then count instead of ours."""
+    here, text = list(remote) or devices.available(), str(value).strip().lower()
+    name = {"auto": here[0], "cuda": "cuda:0", "gpu": "cuda:0"}.get(text, text)
+    if name not in here:
+        where = "on the cluster's workers" if remote else "here"
+        raise ValueError(f"there is no device {value!r} {where}; {suggest(text, ['auto', *here])}")
+    return name
+
+
+def _path(value: Any) -> Path | None:
+    return None if value is None else Path(str(value)).expanduser()
+
+
+Positive = Annotated[int, BeforeValidator(parsing.whole(1))]
+Count = Annotated[int, BeforeValidator(parsing.whole(0))]
+Flag = Annotated[bool, BeforeValidator(parsing.flag)]
+Seconds = Annotated[float, BeforeValidator(parsing.seconds)]
+Folder = Annotated[Path | None, BeforeValidator(_path)]
+_preset = parsing.choice("smoke", "full")
+_dtype = parsing.choice(
+    *BASELINES, **{short: name for name, short in BASELINES.items()}, half="float16"
+)
+
+
+class Parameters(BaseModel):
+    """None, or leaving a parameter out, takes its value from the preset."""
+
+    PRESETS: ClassVar[dict[str, dict[str, Any]]]
+    FOR_REPLAY: ClassVar[tuple[str, ...]] = ("replay", "out", "strict")
+
+    device: str
+    preset: Annotated[str, BeforeValidator(_preset)]
+    dtype: Annotated[str, BeforeValidator(_dtype)] = "bfloat16"
+    compile: Flag
+    seed: Count = 0
+    warmup: Count = 3
+    iterations: Positive
+    cache: Annotated[str, BeforeValidator(parsing.choice("cold", "warm", "both"))] = "cold"
+    timeout: Seconds = 300.0
+    isolate: Flag = True
+    out: Folder = None
+    replay: Folder = None
+    resume: Folder = None
+    cluster: str | None = None
+    _remote: dict[str, scheduler.Capacity] = PrivateAttr({})
+
+    @classmethod
+    def from_notebook(cls, namespace: Mapping[str, Any]) -> Self:
+        """Check the parameters among a notebook's `globals()`."""
+        return cls.resolve(**given_in(namespace, cls.model_fields))
+
+    @classmethod
+    def resolve(cls, **given: Any) -> Self:
+        for name in given.keys() - cls.model_fields.keys():
+            raise ParameterError(
+                f"there is no parameter {name!r}; {suggest(name, cls.model_fields)}"
+            )
+        given = {name: value for name, value in given.items() if not _is_unset(value)}
+        if "replay" in given:  # the stored run has its own parameters, and may be from a GPU
+            given = {name: given[name] for name in cls.FOR_REPLAY if name in given}
+        remote: dict[str, scheduler.Capacity] = {}
+        if "cluster" in given:
+            given["cluster"] = _one("cluster", scheduler.parse, given["cluster"])
+            remote = cls._ask_cluster(given)
+        device = _one("device", parse_device, given.get("device", "auto"), remote)
+        default = "full" if device.startswith("cuda") else "smoke"
+        preset = _one("preset", _preset, given.get("preset", default))
+        try:
+            self = cls.model_validate(
+                cls.PRESETS[preset] | given | {"device": device, "preset": preset}
+            )
+        except ValidationError as error:
+            problems = [
+                f"{problem['loc'][0]}: {problem['msg'].removeprefix('Value error, ')}"
+                for problem in error.errors()
+            ]
+            raise ParameterError("\n".join(problems)) from None
+        if self.seed >= 2**63:
+            raise ParameterError(f"seed: too large; the nearest valid value is {2**63 - 1}")
+        if self.cluster == scheduler.LOCAL and ":" in str(given.get("device")):
+            raise ParameterError(
+                f"device: a local cluster takes every GPU; choose some with {scheduler.VISIBLE}"
+            )
+        self._remote = remote
+        self.check_fit(self.capacity.memory_bytes)
+        return self
+
+    @classmethod
+    def _ask_cluster(cls, given: dict[str, Any]) -> dict[str, scheduler.Capacity]:
+        """A scheduler's workers may have GPUs that this machine, a login node say, has not."""
+        if not _one("isolate", parsing.flag, given.get("isolate", True)):
+            raise ParameterError("isolate: a cluster measures in processes of its own; leave it on")
+        if given["cluster"] == scheduler.LOCAL:
+            return {}
+        timeout = given.get("timeout", cls.model_fields["timeout"].default)
+        timeout_s = _one("timeout", parsing.seconds, timeout)
+        return _one("cluster", scheduler.remote_devices, given["cluster"], timeout_s)
+
+    def check_fit(self, memory_bytes: int) -> None:
+        """Raise ParameterError if the run cannot fit in that much memory."""
+
+    def too_large(self, name: str, needed: int, memory_bytes: int, hint: str) -> ParameterError:
+        return ParameterError(
+            f"{name}: the run needs about {needed / 1e9:,.1f} GB and {self.device} has "
+            f"{memory_bytes / 1e9:,.1f} GB; try {hint}"
+        )
+
+    @property
+    def capacity(self) -> scheduler.Capacity:
+        """Of the device that measures, which may be a cluster's."""
+        return self._remote.get(self.device) or scheduler.capacity(self.torch_device)
+
+    @property
+    def torch_device(self) -> torch.device:
+        return torch.device(self.device)
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return getattr(torch, self.dtype)
+
+    def place(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.torch_device, self.torch_dtype)
+
+    def stored(self) -> dict[str, Any]:
+        """What goes into the result file. Paths and addresses stay out, since reports travel."""
+        return self.model_dump(mode="json", exclude={"out", "replay", "resume", "cluster"})
+
+    def __repr__(self) -> str:
+        shown = {"replay": str(self.replay)} if self.replay else self.stored()
+        shown |= {name: str(value) for name in ("resume", "cluster") if (value := vars(self)[name])}
+        return "\n".join(f"{name} = {value!r}" for name, value in shown.items())
+
+
+def _is_unset(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def _one(name: str, parse: Callable[..., Parsed], *values: Any) -> Parsed:
+    try:
+        return parse(*values)
+    except ValueError as error:
+        raise ParameterError(f"{name}: {error}") from None

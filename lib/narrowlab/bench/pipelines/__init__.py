@@ -1,0 +1,1 @@
+"""Loading a diffusers pipeline, and drawing with variants of its denoiser."""

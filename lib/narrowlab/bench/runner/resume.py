@@ -1,0 +1,42 @@
+"""Starting a run from the finished rows of an interrupted one, which is left as it is."""
+
+from pathlib import Path
+from typing import Any
+
+from narrowlab.bench.parameters import ParameterError
+from narrowlab.bench.runner.cases import Case
+from narrowlab.results import store
+from narrowlab.results.comparison import differences
+from narrowlab.results.schema import Result
+from narrowlab.results.wording import count
+
+WITHOUT_EFFECT = ("timeout", "isolate", "strict")  # on what a finished row holds
+
+
+def carry_over(source: Path, result: Result, cases: list[Case]) -> None:
+    """Of a case that is unfinished, timed rows are left out: all must take turns again."""
+    try:
+        earlier = store.read(source)
+    except (OSError, ValueError) as error:
+        raise ParameterError(f"resume: {error}") from None
+    if earlier.study != result.study:
+        raise ParameterError(f"resume: that is a run of {earlier.study}, not of {result.study}")
+    for name, old, new in differences(_settings(earlier), _settings(result)):
+        raise ParameterError(
+            f"resume: that run has {name}={old}, and this one {new}; give it the same parameters"
+        )
+    found = {row.key: row for row in earlier.rows if set(row.artifacts) <= earlier.files.keys()}
+    for case in cases:
+        keys = case.blank_rows()
+        rows = [row for key, row in found.items() if key in keys]
+        result.rows += [row for row in rows if len(rows) == len(keys) or not row.samples_us]
+    if result.rows:
+        result.files = {name: earlier.files[name] for row in result.rows for name in row.artifacts}
+        kept = f"{count(len(result.rows), 'row')} come from an interrupted run"
+        result.environment = earlier.environment | {"resumed": kept}
+
+
+def _settings(result: Result) -> dict[str, Any]:
+    """Any GPU may go on with another's run."""
+    kind = str(result.parameters.get("device")).partition(":")[0]
+    return result.parameters | dict.fromkeys(WITHOUT_EFFECT) | {"device": kind}

@@ -1,0 +1,118 @@
+"""All the cases of a run, recorded as their rows arrive."""
+
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from narrowlab.bench import scheduler
+from narrowlab.bench.parameters import Parameters
+from narrowlab.bench.runner import cluster
+from narrowlab.bench.runner.cases import Case
+from narrowlab.bench.runner.device_runner import Breakdown, DeviceRunner, Message
+from narrowlab.bench.runner.hosts import InProcess, Worker
+from narrowlab.bench.runner.interleaved import Files
+from narrowlab.results import store
+from narrowlab.results.schema import Result, Row
+
+LOG_FILE = "worker.log"
+REDRAW_S = 0.5
+ELSEWHERE = "from another device model or other versions than the run's environment names"
+
+
+class Sweep:
+    def __init__(self, result: Result, parameters: Parameters, folder: Path) -> None:
+        self.result, self.parameters, self.folder = result, parameters, folder
+        self.settled = {row.key for row in result.rows}  # by the run that this one resumes
+        self.is_elsewhere = False  # of the rows that now arrive
+        self.unsaved, self.drawn_at = False, 0.0
+
+    def run(self, cases: list[Case]) -> None:
+        """Whatever stops this, the rows that finished are in the result file."""
+        self.blanks = {key: row for case in cases for key, row in case.blank_rows().items()}
+        self.places = {key: at for at, case in enumerate(cases) for key in case.blank_rows()}
+        left = [case for case in cases if case.blank_rows().keys() - self.settled]
+        # A text bar shows in JupyterLab and in papermill's log alike.
+        self.bar = tqdm(
+            total=len(self.blanks),
+            initial=len(self.settled),
+            desc=self.result.study,
+            unit="row",
+            file=sys.stdout,
+            smoothing=0,
+        )
+        try:
+            store.write(self.result, self.folder)
+            if self.parameters.cluster:
+                self._on_cluster(self.parameters.cluster, left)
+            else:
+                self._here(left)
+            self.result.complete = True
+        except Breakdown as error:
+            raise RuntimeError(f"{error}; see {self.folder / LOG_FILE}") from None
+        finally:
+            self.result.rows.sort(key=lambda row: self.places[row.key])
+            store.write(self.result, self.folder)
+            self.bar.set_postfix_str("", refresh=False)
+            self.bar.close()
+
+    def _here(self, cases: list[Case]) -> None:
+        host = Worker(self.folder / LOG_FILE) if self.parameters.isolate else InProcess()
+        with closing(host):
+            runner = DeviceRunner(host)
+            self._meet(runner.survey(self.parameters))
+            for case in cases:
+                runner.measure(case, self.settled, self._receive)
+                self._save()
+
+    def _on_cluster(self, address: str, cases: list[Case]) -> None:
+        timeout_s, workers = self.parameters.timeout, {}
+        with (
+            scheduler.connect(address, self.parameters.device, timeout_s) as client,
+            closing(cluster.outcomes(client, cases, self.settled, timeout_s)) as outcomes,
+        ):
+            for outcome in outcomes:
+                if outcome.facts:
+                    self._meet(outcome.facts)
+                    workers[outcome.worker] = f"{outcome.worker} ({outcome.facts['device']})"
+                    self.result.environment["workers"] = ", ".join(sorted(workers.values()))
+                with (self.folder / LOG_FILE).open("ab") as log:
+                    log.write(outcome.log)
+                for message in outcome.messages:
+                    self._receive(message)
+                self._save()
+                if outcome.breakdown:
+                    raise outcome.breakdown
+
+    def _meet(self, facts: dict[str, Any]) -> None:
+        """The first device to measure gives the run its environment."""
+        known = self.result.environment
+        if "device" not in known:
+            known |= facts
+        self.is_elsewhere = any(known.get(name) != facts[name] for name in ("device", "versions"))
+
+    def _receive(self, message: Message) -> None:
+        if isinstance(message, Files):
+            self.result.files |= message.contents
+            return
+        if isinstance(message, Row):
+            if self.is_elsewhere and message.device:
+                message.flags = [*message.flags, ELSEWHERE]
+            self.result.rows.append(message)
+            self.unsaved = True
+            self.bar.update()
+            return
+        self._save()  # once for each batch of rows, as the next step starts
+        if time.monotonic() - self.drawn_at > REDRAW_S:
+            self.drawn_at = time.monotonic()
+            row = self.blanks[message.keys[0]]
+            case = " ".join(f"{name}={value}" for name, value in row.case.items())
+            self.bar.set_postfix_str(f"{message.activity} {row.contender}, {case}")
+
+    def _save(self) -> None:
+        if self.unsaved:
+            self.unsaved = False
+            store.write(self.result, self.folder)
