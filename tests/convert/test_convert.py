@@ -122,7 +122,7 @@ class Growing(RowInt8):
         (mlp(), Growing(), "would grow"),
         (mlp("meta"), "convrot8", "0 has no weights"),
         (nn.ReLU(), "convrot8", "no layer can be converted"),
-        (dense(100), "convrot8", "needs K divisible by 16, got 100"),
+        (dense(100), "int8", "needs N and K divisible by 8"),
         (quantized(dense(), "w4a4"), "convrot8", "already quantized to w4a4"),
         (mlp(), "fp8_row", "torchao cannot run fp8_row on cpu"),
     ],

@@ -14,7 +14,7 @@ from support import NAMES, RowInt8, error, same_state
 def network(device="cpu"):
     with torch.device(device):
         return nn.Sequential(
-            nn.Conv2d(3, 64, 3, padding=1),  # 27 values a filter, which no format of ours takes
+            nn.Conv2d(3, 64, 3, padding=1),  # 27 values a filter, which are padded
             nn.Conv2d(64, 64, 4, stride=2, padding=1, groups=2, padding_mode="reflect"),
             nn.Flatten(),
             nn.Linear(1024, 16),
@@ -22,7 +22,7 @@ def network(device="cpu"):
 
 
 def converted(model, format):
-    return nl.quantize(copy.deepcopy(model), format, exclude="0", convolutions=True)
+    return nl.quantize(copy.deepcopy(model), format, convolutions=True)
 
 
 @pytest.mark.parametrize("format", [*NAMES, "int8", "float8", "qint8", RowInt8()])
@@ -40,8 +40,7 @@ def test_convolutions_are_an_opt_in_that_the_plan_predicts():
     model = network()
     assert "convolutions=True" in nl.plan(model, "convrot8").set_index("layer").reason["1.weight"]
     table = nl.plan(network("meta"), "convrot8", convolutions=True).set_index("layer")
-    assert list(table.status) == ["skipped", "converted", "converted"]
-    assert "got 27" in table.reason["0"]
+    assert list(table.status) == ["converted"] * 3
     saved = resident_bytes(model) - resident_bytes(again := converted(model, "convrot8"))
     assert saved == (table.bytes_before - table.bytes_after).sum()
     with pytest.raises(ValueError, match=r"1\.matrix.*already quantized"):

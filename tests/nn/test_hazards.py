@@ -69,12 +69,16 @@ class TestShapes:
         torch.testing.assert_close(y.view(-1, 48), layer(rows)[:count], rtol=2**-7, atol=1e-4)
 
     @pytest.mark.parametrize(("k", "n"), [(100, 48), (257, 48), (10944, 37), (256, 1), (48, 37)])
-    def test_odd_layers_work_or_are_skipped_with_a_reason(self, name, device, k, n):
+    def test_odd_layers_are_padded_inside(self, name, device, k, n):
         original, x = dense(k, n, device=device), tokens(65, k, device=device)
         if reason := nl.plan(original, name).reason[0]:
-            assert (k % 256 and "needs K divisible by" in reason) or (n == 1 and "grow" in reason)
-        else:
-            assert error(quantized(original, name)(x), exact(original, x)) < usual_error(name)
+            assert "grow" in reason and (n == 1 or (k, name) == (48, "convrotcomfyw4a4"))
+            return
+        layer, upstream = quantized(original, name), tokens(65, n, device=device)
+        y = layer(x.requires_grad_())
+        assert layer.weight.shape == (n, k) and error(y, exact(original, x)) < usual_error(name)
+        y.backward(upstream)
+        assert error(x.grad, upstream.float() @ layer.weight.float()) < 2**-7
 
     def test_a_wrong_input_is_named(self, layer, x):
         with pytest.raises(RuntimeError, match=r"\(\.\.\., 256\).*\(17, 128\)"):
@@ -247,7 +251,7 @@ class TestModes:
         saved = []
         with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
             layer(x.requires_grad_())
-        assert {one.data_ptr() for one in saved} == {one.data_ptr() for one in layer.buffers()}
+        assert {id(one) for one in saved} == {id(one) for one in layer.tensors.values()}
 
     @pytest.mark.parametrize("reentrant", [False, True])
     def test_checkpointing_changes_nothing(self, name, x, reentrant):

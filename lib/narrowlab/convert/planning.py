@@ -188,7 +188,7 @@ class Planner:
             return f"its weight is tied to {others[0]}"
         if isinstance(format, Library):
             reason = why_unavailable(format, _real_device(weight), weight.dtype)
-        return reason or format.why_not(shape_of(layer))
+        return reason or format.why_not(format.padded(shape_of(layer)))
 
     def _size(self, layer: nn.Module, format: AnyFormat) -> int:
         """From the format's layout, or else by converting one weight of each shape."""
@@ -238,7 +238,7 @@ def _real_device(weight: Tensor) -> torch.device:
 
 def declared_bytes(format: AnyFormat, shape: Shape) -> int | None:
     """The size of a converted weight, where that is known without converting one."""
-    if isinstance(format, Library) or not (layout := format.layout(shape)):
+    if isinstance(format, Library) or not (layout := format.layout(format.padded(shape))):
         return None
     return sum(math.prod(slot.shape) * slot.dtype.itemsize for slot in layout.values())
 

@@ -31,6 +31,7 @@ class Format(ABC):
     """How a weight is stored, and how to multiply by it."""
 
     name: str
+    k_multiple = 1  # a layer pads its weight and its inputs to this
     relaunches = False  # whether `relaunch` is worth asking
 
     @property
@@ -54,7 +55,21 @@ class Format(ABC):
         return 16
 
     def why_not(self, shape: Shape) -> str | None:
-        """Why a layer of this shape cannot take the format, if it cannot."""
+        """Why a weight of this shape, after any padding, cannot be stored, if it cannot."""
+        if shape[1] % self.k_multiple:
+            return f"{self.name} needs K divisible by {self.k_multiple}, got {shape[1]}"
+        return None
+
+    def padded(self, shape: Shape) -> Shape:
+        """The shape in which a layer stores a weight of this one."""
+        return shape[0], shape[1] + -shape[1] % self.k_multiple
+
+    def held_shape(self, tensors: Tensors, shape: Shape) -> Shape:
+        """The same for tensors that exist, which may come from another program's file."""
+        return self.padded(shape)
+
+    def why_damaged(self, tensors: Tensors) -> str | None:
+        """What is wrong with tensors from a file that have the right `layout`, if anything."""
         return None
 
     def layout(self, shape: Shape) -> Layout | None:

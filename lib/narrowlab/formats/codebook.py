@@ -26,13 +26,11 @@ class Codebook(Format):
 
     name: str
     bits: int
+    k_multiple = 16
 
     @property
     def prefix(self) -> str:
         return ""  # the keys are OrbitQuant's, and no other format has them
-
-    def why_not(self, shape: Shape) -> str | None:
-        return f"{self.name} needs K divisible by 16, got {shape[1]}" if shape[1] % 16 else None
 
     def layout(self, shape: Shape) -> Layout:
         n, k = shape
@@ -45,7 +43,6 @@ class Codebook(Format):
         } | {key: Slot(tuple(part.shape), part.dtype) for key, part in table.items()}
 
     def why_damaged(self, tensors: Tensors) -> str | None:
-        """What is wrong with tensors from a file that have the right `layout`, if anything."""
         permutation, signs = _basis(tensors)
         if not torch.equal(
             permutation.sort().values.cpu().long(), torch.arange(len(signs), device="cpu")

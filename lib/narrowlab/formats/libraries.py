@@ -31,6 +31,9 @@ class Library:
             return f"{self.name} needs N and K divisible by {self.multiple}, got {shape}"
         return None
 
+    def padded(self, shape: Shape) -> Shape:
+        return shape
+
     def builds_on(self, device: torch.device) -> bool:
         """Whether its first use there compiles a C++ or CUDA extension, which takes minutes."""
         return self.name == "qint4" or (self.name == "qfloat8" and device.type == "cuda")

@@ -64,15 +64,10 @@ class Scaled(Format):
     def block_size(self, k: int) -> int:
         return self.rotation or hadamard.block_size(k)
 
-    def why_not(self, shape: Shape) -> str | None:
-        if shape[1] % self.k_multiple:
-            return f"{self.name} needs K divisible by {self.k_multiple}, got {shape[1]}"
-        return None
-
-    def why_not_stored(self, shape: Shape) -> str | None:
-        """Like `why_not`, for a layer from a file: unrotated bytes can have any K, if slowly."""
-        one_byte_each = self.layout(shape)["codes"].shape == shape
-        return None if self.rotation == 1 and one_byte_each else self.why_not(shape)
+    def held_shape(self, tensors: Tensors, shape: Shape) -> Shape:
+        """ComfyUI's unrotated bytes can have any K, if slowly."""
+        shapes = self.layout(shape)["codes"].shape, getattr(tensors.get("codes"), "shape", None)
+        return shape if self.rotation == 1 and shapes == (shape, shape) else self.padded(shape)
 
     def extras(self, shape: Shape) -> Layout:
         """What a layer from a ComfyUI file may hold beyond `layout`.

@@ -18,9 +18,7 @@ def packed(tensors: Tensors) -> PackedWeight:
 class WeightOnly(Format):
     name: str
     bits: int
-
-    def why_not(self, shape: Shape) -> str | None:
-        return f"{self.name} needs K divisible by 16, got {shape[1]}" if shape[1] % 16 else None
+    k_multiple = 16
 
     def layout(self, shape: Shape) -> Layout:
         return {key: Slot(*slot) for key, slot in public.layout(self.bits, *shape).items()}

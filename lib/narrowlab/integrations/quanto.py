@@ -14,7 +14,9 @@ class _LinearFirst(nn.Linear):
 
 
 class QLinear(_LinearFirst, quanto.QLinear):  # type: ignore[misc]
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor | None = None) -> Tensor:
+        if input is None:  # a convolution asks for its filters
+            return self.weight.dequantize()
         # quanto 0.2.7 adds the bias as a second step too, but forgets to in its FP8 CUDA path.
         y = functional.linear(input, cast(Tensor, self.qweight))
         return y if self.bias is None else y + self.bias

@@ -5,11 +5,19 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from narrowlab.nn import stored
 from narrowlab.nn.dense import is_linear, swap_class, weight_of
-from narrowlab.nn.linear import QuantLinear
+from narrowlab.nn.linear import Filters, QuantLinear
 from narrowlab.nn.weight import DecodedWeight
 
 MATRIX = "matrix"
+
+
+class LibraryFilters(nn.Linear):
+    """`Filters`, in a tensor of torchao's."""
+
+    def forward(self) -> Tensor:  # type: ignore[override]
+        return self.weight.dequantize()
 
 
 class QuantConv2d(nn.Conv2d):
@@ -19,12 +27,14 @@ class QuantConv2d(nn.Conv2d):
     """
 
     matrix: nn.Linear
+    dense_class: type[nn.Module] = nn.Conv2d  # what it was
 
     @classmethod
     def adopt(cls, layer: nn.Module, matrix: nn.Module) -> None:
         del layer._parameters["weight"]
+        vars(layer)["dense_class"] = type(layer)
         swap_class(layer, cls)
-        layer.add_module(MATRIX, matrix)
+        layer.add_module(MATRIX, _as_filters(matrix))
         layer.requires_grad_(False)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -42,8 +52,12 @@ class QuantConv2d(nn.Conv2d):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
             self._rewrite(value)
-        else:
+        elif name != MATRIX:  # which PEFT's "all-linear" would take for a linear layer, and wrap
             super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _as_filters(self.matrix)  # in the first release it was a plain layer
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, decoded on each call"
@@ -53,22 +67,35 @@ class QuantConv2d(nn.Conv2d):
         return self.out_channels, self.in_channels // self.groups, *self.kernel_size
 
     def _decode(self) -> Tensor:
-        matrix = self.matrix
-        rows = matrix._decode() if isinstance(matrix, QuantLinear) else matrix.weight.dequantize()
-        return rows.reshape(self._shape)
+        return self.matrix().reshape(self._shape)
 
     def _rewrite(self, weight: Any) -> None:
+        if isinstance(weight, DecodedWeight) and weight.read == self._decode:
+            return
         if not isinstance(self.matrix, QuantLinear):
             raise RuntimeError("a convolution in another library's format cannot be written to")
         if not isinstance(weight, Tensor) or weight.shape != self._shape:
             raise ValueError(f"the new weight must be a tensor of shape {self._shape}")
         cast(Any, self.matrix).weight = weight.flatten(1)
 
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *rest: Any) -> None:
+        destination[prefix + "weight"] = stored.placeholder(self._shape[1:], self.weight.dtype)
+        super()._save_to_state_dict(destination, prefix, *rest)
+
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        if prefix + "weight" in state:
-            self._rewrite(state.pop(prefix + "weight"))
+        if (dense := stored.take_weight(state, prefix)) is not None:
+            self._rewrite(dense)
             state.update(self.matrix.state_dict(prefix=f"{prefix}{MATRIX}."))
         super()._load_from_state_dict(state, prefix, *rest)
+
+
+def _as_filters(matrix: nn.Module) -> nn.Module:
+    """quanto's layer is left as it is: called with no input, it decodes too."""
+    if isinstance(matrix, QuantLinear):
+        swap_class(matrix, Filters)
+    elif type(matrix) is nn.Linear:
+        swap_class(matrix, LibraryFilters)
+    return matrix
 
 
 def has_matrix(module: nn.Module, convolutions: bool) -> bool:

@@ -7,9 +7,12 @@ from torch import Tensor, nn
 from narrowlab.formats.base import Shape
 
 
+def is_conv1d_class(kind: type) -> bool:
+    return (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+
 def is_conv1d(module: nn.Module) -> bool:
-    kind = type(module)
-    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+    return is_conv1d_class(type(module))
 
 
 def is_linear(module: nn.Module) -> bool:

@@ -118,7 +118,7 @@ def _operands(layer: nn.Module | None) -> tuple[PackedWeight, Tensor | None, tor
         return None
     if layer._forward_hooks or layer._forward_pre_hooks or "forward" in layer.__dict__:
         return None
-    stored, bias, dtype = layer._buffers, layer._parameters["bias"], layer.float_dtype
+    stored, bias, dtype = layer._parameters, layer._parameters["bias"], layer.float_dtype
     codes, scales = stored["weight_codes"], stored["weight_scales"]
     if codes is None or scales is None or (bias is not None and bias.dtype != dtype):
         return None

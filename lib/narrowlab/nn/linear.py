@@ -5,10 +5,11 @@ from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from narrowlab.formats.base import Format, Shape, Tensors
-from narrowlab.nn import function
-from narrowlab.nn.dense import swap_class
+from narrowlab.nn import function, stored
+from narrowlab.nn.dense import is_conv1d_class, swap_class
 from narrowlab.nn.weight import DecodedWeight
 from narrowlab.ops.producers.activations import Activations
 from narrowlab.runtime.device import without_autocast
@@ -19,38 +20,46 @@ def is_finite(weight: Tensor) -> bool:
 
 
 def encode(format: Format, weight: Tensor) -> Tensors:
-    """Quantize, whatever mode the caller is in, into tensors that any mode can use."""
+    """Pad and quantize, whatever mode the caller is in, into tensors that any mode can use."""
+    n, k = weight.shape
     with torch.inference_mode(False), torch.no_grad(), without_autocast(weight.device):
-        return format.quantize(weight.detach())
+        zeros = format.padded((n, k))[1] - k
+        return format.quantize(functional.pad(weight, (0, zeros)) if zeros else weight.detach())
 
 
 class QuantLinear(nn.Linear):
-    """A frozen `nn.Linear` whose weight is stored, as buffers, in a `Format`."""
+    """A frozen `nn.Linear` whose weight is stored, as frozen parameters, in a `Format`."""
 
     format: Format
     float_dtype: torch.dtype  # of the decoded weight
     input_format: str | None  # the `out_format` with which a producer can feed it, if any
-    _keys: tuple[str, ...]
+    dense_class: type[nn.Module] = nn.Linear  # what it was
+    _names: dict[str, str]  # of the parameter that holds each of the format's tensors
+    _shape: Shape  # as stored, so with any padding
 
-    @classmethod
+    @staticmethod
     def adopt(
-        cls, layer: nn.Module, format: Format, tensors: Tensors, shape: Shape, dtype: torch.dtype
-    ) -> Self:
+        layer: nn.Module, format: Format, tensors: Tensors, shape: Shape, dtype: torch.dtype
+    ) -> "QuantLinear":
         """Turn `layer` itself into a quantized one, so that its hooks and all its owners follow."""
-        if isinstance(layer, cls):
-            layer._drop_tensors()
-        layer._parameters.pop("weight", None)
-        swap_class(layer, cls)
-        self = cast(Self, layer)
+        if isinstance(layer, QuantLinear):
+            layer.drop_tensors()
+        else:
+            del layer._parameters["weight"]
+            vars(layer).setdefault("dense_class", type(layer))
+        held = format.held_shape(tensors, shape)
+        if not isinstance(layer, Filters):
+            swap_class(layer, QuantLinear if held == shape else PaddedLinear)
+        self = cast(QuantLinear, layer)
         self.out_features, self.in_features = shape
-        self.format, self.float_dtype = format, dtype
+        self.format, self.float_dtype, self._shape = format, dtype, held
         self._hold(tensors)
         return self.requires_grad_(False)
 
     @property
     def tensors(self) -> Tensors:
-        prefix, buffers = self.format.prefix, cast(Tensors, self._buffers)
-        return {key: buffers[prefix + key] for key in self._keys}
+        parameters: Any = self._parameters
+        return {key: parameters[name] for key, name in self._names.items()}
 
     def forward(self, input: Tensor | Activations) -> Tensor:
         if isinstance(input, Activations):
@@ -61,9 +70,19 @@ class QuantLinear(nn.Linear):
     def weight(self) -> Tensor:  # type: ignore[override]
         """The decoded (N, K) weight in the original basis. Writing to it quantizes again."""
         if torch.compiler.is_compiling():
-            return self._decode()
-        like = torch.empty(self._shape, dtype=self.float_dtype, device="meta")
-        return DecodedWeight(like, self._device, self._decode, self._rewrite)
+            return self.decode()
+        shape = self.out_features, self.in_features
+        like = torch.empty(shape, dtype=self.float_dtype, device="meta")
+        return DecodedWeight(like, self._device, self.decode, self._rewrite)
+
+    def decode(self, dtype: torch.dtype | None = None) -> Tensor:
+        """A fresh copy of the (N, K) weight."""
+        held = function.decode(self.format, self.tensors, self._shape, dtype or self.float_dtype)
+        return held[:, : self.in_features].contiguous()
+
+    def drop_tensors(self) -> None:
+        for name in (*self._names.values(), stored.FLOAT_LIKE):
+            self._parameters.pop(name, None)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
@@ -72,74 +91,104 @@ class QuantLinear(nn.Linear):
             super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # which need not hold `input_format`
-        self.input_format = self.format.input_format(self.tensors, self._shape)
+        super().__setstate__(state)
+        if keys := vars(self).pop("_keys", None):  # the first release held them as buffers
+            self._shape, buffers = (self.out_features, self.in_features), state["_buffers"]
+            self._hold({key: buffers.pop(self.format.prefix + key) for key in keys})
+        stored.keep_frozen(self.tensors)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.format.name}"
 
     @property
-    def _shape(self) -> Shape:
-        return self.out_features, self.in_features
-
-    @property
     def _device(self) -> torch.device:
-        return self.tensors[self._keys[0]].device
-
-    def _decode(self) -> Tensor:
-        return function.decode(self.format, self.tensors, self._shape, self.float_dtype)
+        return next(iter(self.tensors.values())).device
 
     def _rewrite(self, weight: Any) -> None:
-        if not isinstance(weight, Tensor) or weight.shape != self._shape:
+        shape = self.out_features, self.in_features
+        if not isinstance(weight, Tensor) or weight.shape != shape:
             found = tuple(weight.shape) if isinstance(weight, Tensor) else weight
-            raise ValueError(f"the new weight must be a tensor of shape {self._shape}, not {found}")
+            raise ValueError(f"the new weight must be a tensor of shape {shape}, not {found}")
+        if isinstance(weight, DecodedWeight) and weight.read == self.decode:
+            return
         if self._device.type == "meta":
             raise RuntimeError("this layer is offloaded or empty, so a new weight would be lost")
         weight = weight.read() if isinstance(weight, DecodedWeight) else weight
         if not is_finite(weight):
             raise ValueError("the new weight holds NaN or infinity; the layer is unchanged")
-        old, new = self.tensors, encode(self.format, weight.to(self._device))
-        if _outline(old) != _outline(new):
-            self._drop_tensors()
-            self._hold(new)
+        self.replace(encode(self.format, weight.to(self._device)))
+
+    def replace(self, new: Tensors) -> None:
+        """Hold other tensors in the same format."""
+        old, shape = self.tensors, (self.out_features, self.in_features)
+        if stored.outline(old) != stored.outline(new):
+            new = {key: tensor.to(self._device) for key, tensor in new.items()}
+            self.adopt(self, self.format, new, shape, self.float_dtype)
             return
         for key, tensor in old.items():  # in place, so that captured CUDA graphs see it
             tensor.copy_(new[key])
 
     def _hold(self, tensors: Tensors) -> None:
-        self._keys = tuple(sorted(tensors))
-        for key in self._keys:
-            self.register_buffer(self.format.prefix + key, tensors[key].contiguous())
-        self.input_format = self.format.input_format(tensors, self._shape)
-
-    def _drop_tensors(self) -> None:
-        for key in self._keys:
-            delattr(self, self.format.prefix + key)
+        self._names = {key: self.format.prefix + key for key in sorted(tensors)}
+        if self.bias is None:
+            device = next(iter(tensors.values())).device
+            like = torch.empty(0, dtype=self.float_dtype, device=device)
+            self._parameters[stored.FLOAT_LIKE] = nn.Parameter(like, requires_grad=False)
+        for key, name in self._names.items():
+            self._parameters[name] = stored.parameter(tensors[key])
+        is_padded = self._shape[1] != self.in_features
+        self.input_format = None if is_padded else self.format.input_format(tensors, self._shape)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Stored tensors follow a move but not a cast, so `.half()` cannot round the scales."""
-        stored = {id(tensor) for tensor in self.tensors.values()}
+        held = {id(tensor) for tensor in self.tensors.values()}
         self.float_dtype = fn(torch.empty(0, dtype=self.float_dtype, device=self._device)).dtype
 
         def guarded(tensor: Tensor) -> Tensor:
             result = fn(tensor)
-            was_cast = id(tensor) in stored and result.dtype != tensor.dtype
+            was_cast = id(tensor) in held and result.dtype != tensor.dtype
             return tensor.to(result.device) if was_cast else result
 
-        return super()._apply(guarded, recurse)
+        super()._apply(guarded, recurse)
+        stored.keep_frozen(self.tensors)
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *rest: Any) -> None:
+        destination[prefix + "weight"] = stored.placeholder((self.in_features,), self.float_dtype)
+        super()._save_to_state_dict(destination, prefix, *rest)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        stem, errors = prefix + self.format.prefix, rest[-1]
-        if prefix + "weight" in state:
-            self._rewrite(state.pop(prefix + "weight"))
-            state.update({stem + key: tensor for key, tensor in self.tensors.items()})
-        ours = _outline(self.tensors)
-        given = _outline({key: state[stem + key] for key in ours if stem + key in state})
-        if given and given != ours:  # half of a weight, or rounded scales, would decode to garbage
-            errors.append(f"{stem}* should be {ours} for {self.format.name}, not {given}")
+        names = {key: prefix + name for key, name in self._names.items()}
+        if (dense := stored.take_weight(state, prefix)) is not None:
+            self._rewrite(dense.T if is_conv1d_class(self.dense_class) else dense)
+            state.update({names[key]: tensor for key, tensor in self.tensors.items()})
+        given = {key: state[name] for key, name in names.items() if name in state}
+        # Half of a weight, or rounded scales, would decode to garbage.
+        if given and (reason := stored.why_not_like(self.tensors, given, self.format)):
+            rest[-1].append(f"{prefix}{self.format.prefix}* {reason}")
             return
+        state.update({names[key]: stored.for_kernels(tensor) for key, tensor in given.items()})
+        state.pop(like := prefix + stored.FLOAT_LIKE, None)
+        if (own := self._parameters.get(stored.FLOAT_LIKE)) is not None:
+            state[like] = own.to(next(iter(given.values()), own).device) if own.is_meta else own
         super()._load_from_state_dict(state, prefix, *rest)
+        stored.keep_frozen(self.tensors)
 
 
-def _outline(tensors: Tensors) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-    return {key: (tuple(tensor.shape), tensor.dtype) for key, tensor in tensors.items()}
+class PaddedLinear(QuantLinear):
+    """Its K does not suit the format, so the weight and each input gain columns of zeros."""
+
+    def forward(self, input: Tensor | Activations) -> Tensor:
+        if isinstance(input, Activations) or input.shape[-1:] != (self.in_features,):
+            raise RuntimeError(
+                f"this {self.format.name} layer takes floats of shape (..., {self.in_features}), "
+                f"got {type(input).__name__} of shape {tuple(input.shape)}"
+            )
+        return super().forward(functional.pad(input, (0, self._shape[1] - self.in_features)))
+
+
+class Filters(QuantLinear):
+    """A convolution's weight. It is decoded by a call, which is when offloading hooks fetch it."""
+
+    def forward(self) -> Tensor:  # type: ignore[override]
+        return self.decode()

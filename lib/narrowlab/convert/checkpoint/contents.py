@@ -10,6 +10,7 @@ from narrowlab.formats.libraries import is_library_weight
 from narrowlab.nn.convolution import QuantConv2d
 from narrowlab.nn.linear import QuantLinear
 from narrowlab.nn.storage import storage_id
+from narrowlab.nn.stored import FLOAT_LIKE
 
 
 @dataclass
@@ -37,8 +38,8 @@ def plain_tensors(module: nn.Module) -> Tensors:
     """The module's own parameters and buffers, less those that hold a quantized weight."""
     own = {**module._parameters, **module._buffers}
     if isinstance(module, QuantLinear):
-        for key in module.tensors:
-            del own[module.format.prefix + key]
+        for name in (*module._names.values(), FLOAT_LIKE):
+            own.pop(name, None)
     return {name: tensor for name, tensor in own.items() if tensor is not None}
 
 

@@ -10,6 +10,8 @@ from pydantic import BaseModel, PositiveInt, ValidationError
 from narrowlab.convert.checkpoint.contents import Contents, Layer, join
 from narrowlab.formats.base import Format, Tensors
 from narrowlab.formats.registry import AnyFormat, resolve
+from narrowlab.nn.convolution import MATRIX
+from narrowlab.nn.stored import placeholder
 from narrowlab.results.wording import first_problem
 
 HEADER_KEY = "narrowlab"
@@ -34,6 +36,9 @@ def write(contents: Contents) -> tuple[Tensors, dict[str, str]]:
     for path, layer in contents.layers.items():
         stem = join(path, layer.format.prefix)
         tensors |= {stem + key: tensor for key, tensor in layer.tensors.items()}
+        # So that another loader refuses the file, instead of leaving a random weight.
+        dense = path.rpartition(".")[0] if layer.is_convolution else path
+        tensors[join(dense, "weight")] = placeholder(layer.shape[1:], layer.dtype)
         entries[path] = {
             "format": layer.format.name,
             "shape": layer.shape,
@@ -54,6 +59,9 @@ def read(tensors: Tensors, metadata: dict[str, str], custom: Mapping[str, AnyFor
         stem = join(path, format.prefix)
         if absent := [stem + key for key in entry.tensors if stem + key not in tensors]:
             raise ValueError(f"it lacks the tensor {absent[0]}")
+        for weight in (join(path, "weight"), path.removesuffix(MATRIX) + "weight"):
+            if weight in tensors and not tensors[weight].numel():  # a placeholder
+                del tensors[weight]
         stored = {key: tensors.pop(stem + key) for key in entry.tensors}
         contents.layers[path] = Layer(format, entry.shape, getattr(torch, entry.dtype), stored)
     return contents

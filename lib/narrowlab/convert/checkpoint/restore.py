@@ -5,7 +5,6 @@ from torch import Tensor, nn
 
 from narrowlab.convert.checkpoint.contents import Contents, Layer, join, plain_tensors
 from narrowlab.formats.base import Slot
-from narrowlab.formats.codebook import Codebook
 from narrowlab.formats.scaled import Scaled
 from narrowlab.nn.convolution import MATRIX, QuantConv2d, filter_matrix
 from narrowlab.nn.dense import is_linear, shape_of, weight_of, why_not_plain
@@ -107,11 +106,10 @@ def _check_layer(path: str, layer: Layer, module: nn.Module) -> None:
         shapes = f"{layer.shape} there and {shape_of(module)} here"
         raise ValueError(f"it is for another model: layer {path!r} is {shapes}")
     found = {key: Slot(tuple(part.shape), part.dtype) for key, part in layer.tensors.items()}
-    expected = layer.format.layout(layer.shape) or found
+    held = layer.format.held_shape(layer.tensors, layer.shape)
+    expected = layer.format.layout(held) or found
     if isinstance(layer.format, Scaled):
-        if reason := layer.format.why_not_stored(layer.shape):
-            raise ValueError(f"layer {path!r} cannot be read: {reason}")
-        extras = layer.format.extras(layer.shape)
+        extras = layer.format.extras(held)
         expected |= {key: slot for key, slot in extras.items() if key in found}
     for key in sorted({*expected, *found}):
         if expected.get(key) != found.get(key):
@@ -121,5 +119,5 @@ def _check_layer(path: str, layer: Layer, module: nn.Module) -> None:
             )
         if found[key].dtype == torch.float32 and not layer.tensors[key].isfinite().all():
             raise ValueError(f"layer {path!r} is damaged: its {key} hold NaN or infinity")
-    if isinstance(layer.format, Codebook) and (reason := layer.format.why_damaged(layer.tensors)):
+    if reason := layer.format.why_damaged(layer.tensors):
         raise ValueError(f"layer {path!r} is damaged: {reason}")

@@ -1,6 +1,7 @@
 """Writing ComfyUI's layout. Every layer is carried over exactly, or refused."""
 
 import json
+import warnings
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from narrowlab.formats.base import Bfloat16, Tensors
 from narrowlab.formats.registry import from_handle
 from narrowlab.formats.scaled import Scaled
 from narrowlab.formats.weight_only import WeightOnly
+from narrowlab.nn.function import decode
 from narrowlab.numerics import nvfp4, packing
 from narrowlab.numerics.swizzle import swizzle, unswizzle
 
@@ -39,6 +41,9 @@ def _entries(layer: Layer) -> Tensors:
         raise ValueError("it has no quantized convolutions; quantize without convolutions=True")
     if isinstance(format, Bfloat16):
         return {"weight": layer.tensors["values"]}
+    if (held := format.held_shape(layer.tensors, layer.shape)) != layer.shape:
+        warnings.warn("ComfyUI cannot pad K, so padded layers are written decoded", stacklevel=1)
+        return {"weight": decode(format, layer.tensors, held, layer.dtype)[:, : layer.shape[1]]}
     if isinstance(format, WeightOnly):
         return _entries(_as_scaled(layer))
     if not isinstance(format, Scaled):
