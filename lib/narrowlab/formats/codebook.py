@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from narrowlab.formats.base import Format, Layout, Shape, Slot, Tensors
-from narrowlab.numerics import lloyd_max, sylvester
+from narrowlab.numerics import lloyd_max, recovery, sylvester
 from narrowlab.ops import codebook, shuffle
 from narrowlab.ops.codebook import CodebookWeight
 from narrowlab.ops.shuffle.reference import SMALLEST_NORM
@@ -57,17 +57,21 @@ class Codebook(Format):
     def quantize(self, weight: Tensor) -> Tensors:
         k, device = weight.shape[1], weight.device
         permutation, signs = sylvester.draw(k, device)
+        table = {key: part.to(device) for key, part in self._table(k).items()}
+        values = table["levels"] * table["step"] if "step" in table else table["centroids"]
+        boundaries = values.new_tensor(lloyd_max.codebook(self.bits, k).boundaries)
         streams, norms = [], []
         for rows in weight.chunk(4):  # which bounds the fp32 copies
-            norms.append(rows.float().square().sum(1).sqrt_())
             rotated = sylvester.rotate(rows, permutation, signs)
+            lengths = rows.float().square().sum(1).sqrt_()
+            norms.append(recovery.row_norms(rotated, lengths, boundaries, values))
             streams.append(encode_rows(rotated, norms[-1], self.bits)[0])
         return {
             "packed_weight_indices": torch.cat(streams),
             "row_norms": torch.cat(norms).bfloat16(),
             "permutation": permutation,
             "signs": signs,
-        } | {key: part.to(device) for key, part in self._table(k).items()}
+        } | table
 
     def dequantize(self, tensors: Tensors, shape: Shape) -> Tensor:
         return sylvester.unrotate(self._decode(tensors, shape, torch.float32), *_basis(tensors))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from narrowlab.formats.base import Layout, Shape, Slot, Tensors
-from narrowlab.numerics import integers, minifloat, nvfp4, packing
+from narrowlab.numerics import integers, minifloat, nvfp4, packing, recovery
 from narrowlab.numerics.scales import row_scales
 from narrowlab.numerics.sizes import ceil_div
 from narrowlab.ops.decode import unpack_ints, unpack_nvfp4, unpack_trits
@@ -134,6 +134,9 @@ class PackedGroups(PackedRows):
         group_scales *= (codes != 0).any(-1)
         scales = row_scales(group_scales, integers.INT8_LIMIT / self.limit)
         ratios = group_scales / scales[:, None]
+        if self.limit > 1 and not rows.is_meta:  # the search itself gives ternary rows back
+            again, *found = recovery.folded_groups(groups, self.limit)
+            codes[again], scales[again], ratios[again] = found
         return {"codes": self.pack(codes.flatten(1)), "scales": scales, "ratios": ratios}
 
 

@@ -6,6 +6,7 @@
 import torch
 from torch import Tensor
 
+from narrowlab.numerics import recovery
 from narrowlab.numerics.minifloat import (
     E2M1_MAX,
     E4M3_MAX,
@@ -40,6 +41,7 @@ def encode_weight(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     Rows go a quarter at a time, which bounds the fp32 copies that the search holds.
     """
     scale = row_scales(torch.stack(weight.aminmax()).float()[None], LIMIT)
+    scale = recovery.tensor_scale(weight.reshape(-1, BLOCK), scale, lambda x: decode(*encode(x)))
     pieces = [encode(rows.float() / scale, search=True) for rows in weight.chunk(4)]
     codes, block_scales = (torch.cat(parts) for parts in zip(*pieces, strict=True))
     return codes, block_scales, scale
