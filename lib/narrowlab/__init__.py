@@ -12,16 +12,17 @@ from narrowlab.moved import MovedModules
 if TYPE_CHECKING:
     from narrowlab import ops
     from narrowlab.convert.checkpoint import load, save
-    from narrowlab.convert.lora import merge_lora
     from narrowlab.convert.planning import plan
-    from narrowlab.convert.quantize import quantize
+    from narrowlab.convert.quantize import dequantize, quantize
+    from narrowlab.hazards import check_format
     from narrowlab.integrations.fusion import fuse
+    from narrowlab.integrations.peft import merge_lora
     from narrowlab.nn.ffn import QuantFFN
-    from narrowlab.studies.hazards import check_format
 
 __all__ = [
     "QuantFFN",
     "check_format",
+    "dequantize",
     "fuse",
     "load",
     "merge_lora",
@@ -34,10 +35,11 @@ __version__ = "0.1.0"
 
 _MODULES = {
     "QuantFFN": "nn.ffn",
-    "check_format": "studies.hazards",
+    "check_format": "hazards",
+    "dequantize": "convert.quantize",
     "fuse": "integrations.fusion",
     "load": "convert.checkpoint",
-    "merge_lora": "convert.lora",
+    "merge_lora": "integrations.peft",
     "plan": "convert.planning",
     "quantize": "convert.quantize",
     "save": "convert.checkpoint",

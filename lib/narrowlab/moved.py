@@ -21,10 +21,10 @@ MOVED = {
     "formats.fusion.zimage": "integrations.fusion.zimage",
     "formats.layer": "nn.linear",
     "formats.linears": "nn.dense",
-    "formats.lora": "convert.lora",
+    "formats.lora": "integrations.peft",
     "formats.patterns": "convert.patterns",
     "formats.planning": "convert.planning",
-    "formats.quanto_layer": "integrations.quanto",
+    "formats.quanto_layer": "integrations.quanto_layer",
     "formats.recipe": "convert.recipe",
     "formats.storage": "nn.storage",
     "formats.weight": "nn.weight",
@@ -64,6 +64,10 @@ MOVED = {
     "studies.parameters.parsing": "bench.parameters.parsing",
     "studies.runner": "bench.runner",
     "studies.scheduler": "bench.scheduler",
+    "studies.hazards": "hazards",
+    "studies.hazards.numbers": "hazards.numbers",
+    "studies.hazards.subject": "hazards.subject",
+    "studies.hazards.usage": "hazards.usage",
 }
 PACKAGE = "narrowlab."
 

@@ -89,6 +89,76 @@ def test_what_cannot_be_converted_is_listed_and_warned_of():
         assert formats_in(nl.quantize(model, "convrot8")) == {"0": "convrot8"}
 
 
+class Spelt(nn.Linear):
+    def forward(self, x):
+        y = torch.matmul(x, self.weight.t())
+        return y if self.bias is None else self.bias + y
+
+
+class Delegating(Spelt):
+    def forward(self, x):
+        return super().forward(x)
+
+
+class Functional(nn.Linear):
+    def forward(self, x):
+        return nn.functional.linear(x, self.weight, bias=self.bias)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("kind", [Spelt, Delegating, Functional])
+def test_a_subclass_that_computes_the_plain_product_is_converted(kind, bias):
+    original, x = kind(64, 64, bias=bias), torch.randn(8, 64)
+    layer = quantized(original, "convrot8")
+    assert 0 < error(layer(x), original(x)) < 0.02 and type(nl.dequantize(layer)) is kind
+
+
+def _in_place(self, x):
+    y = nn.Linear.forward(self, x)
+    self.weight.add(1)
+    return y
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: x @ self.weight + self.bias,
+        lambda self, x: x @ self.weight.T,
+        lambda self, x: x @ self.weight.T + self.bias + self.bias,
+        lambda self, x: torch.add(x @ self.weight.T, self.bias, alpha=2),
+        lambda self, x: nn.Linear.forward(self, x) * (2 if self.training else 1),
+        lambda self, x: (x @ self.weight.T + self.bias) if x.T else x,
+        lambda self, x: x @ getattr(self, "other", self.weight).T + self.bias,
+        lambda self, x, scale=None: x @ self.weight.T + self.bias,
+        _in_place,
+    ],
+)
+def test_any_other_forward_is_left_alone(forward):
+    layer = type("Odd", (nn.Linear,), {"forward": forward})(64, 64).eval()
+    assert nl.plan(layer, "convrot8").reason[0] == "Odd has a forward of its own"
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "format", ["convrot8", "int8", "qint8", RowInt8, {"*": "w4a16", "head": "bf16"}]
+)
+def test_running_the_same_cell_twice_is_harmless(model, format):
+    before = dict(nl.quantize(model, format).named_parameters())
+    assert nl.quantize(model, format) is model
+    assert all(before[name] is one for name, one in model.named_parameters())
+
+
+def test_a_format_that_was_edited_since_is_pointed_out(model):
+    nl.quantize(model, RowInt8)
+    with pytest.warns(UserWarning, match="an earlier mine; nl.dequantize it first"):
+        nl.quantize(model, type("Edited", (RowInt8,), {}))
+
+
+def test_a_missing_package_is_the_reason(monkeypatch):
+    monkeypatch.setattr("narrowlab.integrations.torchao.find_spec", lambda name: None)
+    assert "without mslk" in nl.plan(dense(), "nvfp4_triton").reason[0]
+
+
 def test_a_layer_with_two_owners_is_converted_once():
     layer = dense(256, 256)
     model = nl.quantize(nn.Sequential(layer, layer), "convrot8", include="1")

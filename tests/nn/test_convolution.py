@@ -43,8 +43,9 @@ def test_convolutions_are_an_opt_in_that_the_plan_predicts():
     assert list(table.status) == ["converted"] * 3
     saved = resident_bytes(model) - resident_bytes(again := converted(model, "convrot8"))
     assert saved == (table.bytes_before - table.bytes_after).sum()
-    with pytest.raises(ValueError, match=r"1\.matrix.*already quantized"):
-        converted(again, "convrot8")
+    assert same_state(converted(again, "convrot8"), again)
+    with pytest.raises(ValueError, match=r"0, 1, 3 \(already quantized to convrot8"):
+        converted(again, "w4a16")
 
 
 def test_it_compiles_copies_casts_and_passes_gradients(device):
@@ -63,8 +64,9 @@ def test_a_write_to_the_weight_is_never_lost():
     assert error(model[1].weight, 2 * dense[1].weight) < 0.02
     model.load_state_dict(other.state_dict())
     assert same_state(model, converted(other, "convrot8"))
-    with pytest.raises(RuntimeError, match="cannot be written"):
-        converted(dense, "qint8")[1].weight = dense[1].weight
+    model = converted(dense, "qint8")
+    model[1].weight = other[1].weight
+    assert error(model[1].weight, other[1].weight) < 0.01
 
 
 def test_it_saves_and_loads_into_a_skeleton(tmp_path):

@@ -12,13 +12,14 @@ from torch import Tensor, nn
 
 from narrowlab.convert.patterns import Patterns, as_list, best_match
 from narrowlab.convert.recipe import as_recipe
-from narrowlab.formats.base import Shape
-from narrowlab.formats.libraries import Library, is_library_weight, why_unavailable
-from narrowlab.formats.registry import BF16, AnyFormat, resolve
-from narrowlab.nn.convolution import has_matrix
+from narrowlab.formats.base import Format, Shape
+from narrowlab.formats.custom import Custom
+from narrowlab.formats.libraries import is_library_weight
+from narrowlab.formats.registry import BF16, resolve
+from narrowlab.nn.convolution import QuantConv2d, has_matrix, matrix_of
 from narrowlab.nn.dense import is_linear, shape_of, weight_of, why_not_plain
-from narrowlab.nn.linear import QuantLinear, encode
-from narrowlab.nn.storage import leaves, resident_bytes, storage_id
+from narrowlab.nn.quantized import encode
+from narrowlab.nn.storage import is_sharded, leaves, storage_id
 from narrowlab.results.wording import suggest
 
 if TYPE_CHECKING:
@@ -36,9 +37,16 @@ class Step:
     shape: tuple[int, ...]
     bytes_before: int
     bytes_after: int
-    format: AnyFormat | None = None
+    format: Format | None = None
     reason: str | None = None
     expected: bool = False  # the caller asked for this skip, or can be assumed to know of it
+
+    @property
+    def is_done(self) -> bool:
+        """Whether it has the format already, or one of that name from a cell that was run again."""
+        matrix = matrix_of(self.module)
+        has_it = matrix is not None and self.format and matrix.format.name == self.format.name
+        return bool(has_it) or self.reason == KEPT
 
     @property
     def label(self) -> str:
@@ -97,8 +105,8 @@ class Planner:
         expect_module(model)
         if not isinstance(min_features, int) or min_features < 0:
             raise ValueError(f"min_features must be a whole number, got {min_features!r}")
-        self.by_name: dict[str, AnyFormat] = {}
-        self.by_pattern: dict[str, AnyFormat] = {}
+        self.by_name: dict[str, Format] = {}
+        self.by_pattern: dict[str, Format] = {}
         if recipe := as_recipe(format):
             modules = model.named_modules(remove_duplicate=False)
             layers = [name for name, one in modules if is_linear(one) or isinstance(one, nn.Conv2d)]
@@ -116,6 +124,13 @@ class Planner:
         for module in self.names:
             for _, parameter in _parameters(module):
                 self.owners[_identity(parameter)].append(module)
+        self.filters = {one.matrix for one in self.names if isinstance(one, QuantConv2d)}
+        self.adapters = {
+            part
+            for module in self.names
+            for name in getattr(type(module), "adapter_layer_names", ())  # PEFT's
+            for part in getattr(getattr(module, name, None), "modules", tuple)()
+        }
         self._sizes: dict[tuple[Any, ...], int] = {}
 
     def steps(self) -> list[Step]:
@@ -123,8 +138,12 @@ class Planner:
         steps: list[Step] = []
         for module, names in self.names.items():
             is_named = any(name in self.by_name for name in names)
-            is_candidate = has_matrix(module, self.convolutions or is_named)
-            steps += [self._step(module)] if is_candidate else self._other_weights(module)
+            if isinstance(module, QuantConv2d):
+                steps += [self._step(module)] if self.convolutions or is_named else []
+            elif has_matrix(module, self.convolutions or is_named):
+                steps += [] if module in self.filters else [self._step(module)]
+            else:
+                steps += self._other_weights(module)
         return steps
 
     def convertible(self) -> list[Step]:
@@ -134,10 +153,11 @@ class Planner:
 
     def _step(self, layer: nn.Module) -> Step:
         names = self.names[layer]
-        own = [*_parameters(layer), *layer.named_buffers(recurse=False)]
+        holder = layer.matrix if isinstance(layer, QuantConv2d) else layer
+        own = [*_parameters(holder), *holder.named_buffers(recurse=False)]
         size = sum(leaf.nbytes for key, tensor in own if key != "bias" for leaf in leaves(tensor))
         lazy = isinstance(layer._parameters.get("weight"), nn.parameter.UninitializedParameter)
-        step = Step(names[0], layer, () if lazy else shape_of(layer), size, size)
+        step = Step(names[0], layer, () if lazy else shape_of(holder), size, size)
         if (pattern := best_match(self.by_pattern, names)) is not None:
             step.format = self.by_pattern[pattern]
         else:
@@ -161,10 +181,13 @@ class Planner:
             return "not included"
         if step.format is None:
             return "not in the recipe"
-        if best_match(["lora_*"], names):
-            return "part of a LoRA adapter"
-        if isinstance(layer, QuantLinear):
-            return None
+        if layer in self.adapters or best_match(["lora_*"], names):
+            return "part of an adapter"
+        if (matrix := matrix_of(layer)) is not None:
+            is_alike = isinstance(step.format, Custom) and step.format.is_like(matrix.format)
+            return (
+                f"already {step.format.name}" if is_alike or step.format == matrix.format else None
+            )
         if 0 in step.shape:
             return "it is empty"
         if step.shape and min(step.shape) < self.min_features:
@@ -173,10 +196,13 @@ class Planner:
             return KEPT
         return None
 
-    def _why_impossible(self, layer: nn.Module, format: AnyFormat) -> str | None:
-        if isinstance(layer, QuantLinear):
-            return f"already quantized to {layer.format.name}"
-        if is_library_weight(layer._parameters.get("weight")):
+    def _why_impossible(self, layer: nn.Module, format: Format) -> str | None:
+        if (matrix := matrix_of(layer)) is not None:
+            which = "an earlier " * (matrix.format.name == format.name) + matrix.format.name
+            return f"already quantized to {which}; nl.dequantize it first"
+        if is_library_weight(own := layer._parameters.get("weight")):
+            if is_sharded(own):
+                return "it is sharded; quantize before sharding"
             return "already quantized by another library"
         if reason := why_not_plain(layer):
             return reason
@@ -186,11 +212,10 @@ class Planner:
         sharers = self.owners[_identity(layer.get_parameter("weight"))]
         if others := [self.names[owner][0] for owner in sharers if owner is not layer]:
             return f"its weight is tied to {others[0]}"
-        if isinstance(format, Library):
-            reason = why_unavailable(format, _real_device(weight), weight.dtype)
+        reason = format.why_unavailable(_real_device(weight), weight.dtype)
         return reason or format.why_not(format.padded(shape_of(layer)))
 
-    def _size(self, layer: nn.Module, format: AnyFormat) -> int:
+    def _size(self, layer: nn.Module, format: Format) -> int:
         """From the format's layout, or else by converting one weight of each shape."""
         weight, shape = weight_of(layer), shape_of(layer)
         key = (id(format), shape, weight.dtype)
@@ -236,18 +261,16 @@ def _real_device(weight: Tensor) -> torch.device:
     return torch.device("cpu") if weight.is_meta else weight.device
 
 
-def declared_bytes(format: AnyFormat, shape: Shape) -> int | None:
+def declared_bytes(format: Format, shape: Shape) -> int | None:
     """The size of a converted weight, where that is known without converting one."""
-    if isinstance(format, Library) or not (layout := format.layout(format.padded(shape))):
+    if not (layout := format.layout(format.padded(shape))):
         return None
     return sum(math.prod(slot.shape) * slot.dtype.itemsize for slot in layout.values())
 
 
-def _converted_bytes(format: AnyFormat, weight: Tensor, shape: Shape) -> int:
-    if isinstance(format, Library):
-        return resident_bytes(format.sample(shape, _real_device(weight), weight.dtype))
+def _converted_bytes(format: Format, weight: Tensor, shape: Shape) -> int:
     if size := declared_bytes(format, shape):
         return size
     if weight.is_meta:
         weight = torch.randn(shape, generator=torch.Generator(), device="cpu").to(weight.dtype)
-    return sum(tensor.nbytes for tensor in encode(format, weight).values())
+    return sum(leaf.nbytes for one in encode(format, weight).values() for leaf in leaves(one))

@@ -8,7 +8,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from narrowlab.formats.registry import BY_NAME, AnyFormat, resolve
+from narrowlab.formats.base import Format
+from narrowlab.formats.registry import BY_NAME, resolve
 from narrowlab.results.atomic import write_text
 from narrowlab.results.versioned import read_json
 from narrowlab.results.wording import few, suggest
@@ -35,7 +36,7 @@ class Recipe(BaseModel):
         fields = {"version": self.version, **(self.model_extra or {}), "layers": self.layers}
         write_text(path, json.dumps(fields, indent=2, ensure_ascii=False) + "\n")
 
-    def formats_for(self, names: Collection[str], custom: Iterable[Any]) -> dict[str, AnyFormat]:
+    def formats_for(self, names: Collection[str], custom: Iterable[Any]) -> dict[str, Format]:
         """By layer, for a model whose linear layers and convolutions have these `names`."""
         if missing := [name for name in self.layers if name not in names]:
             raise ValueError(
@@ -47,7 +48,7 @@ class Recipe(BaseModel):
             layer: known.get(name) or self._built_in(name) for layer, name in self.layers.items()
         }
 
-    def _built_in(self, name: str) -> AnyFormat:
+    def _built_in(self, name: str) -> Format:
         try:
             return resolve(name)
         except ValueError:

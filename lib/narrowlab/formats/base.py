@@ -60,6 +60,10 @@ class Format(ABC):
             return f"{self.name} needs K divisible by {self.k_multiple}, got {shape[1]}"
         return None
 
+    def why_unavailable(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        """Why no layer can run in the format there, if none can."""
+        return None
+
     def padded(self, shape: Shape) -> Shape:
         """The shape in which a layer stores a weight of this one."""
         return shape[0], shape[1] + -shape[1] % self.k_multiple

@@ -40,6 +40,12 @@ class Custom(Format):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 
+    def is_like(self, other: Format) -> bool:
+        """Whether `other` has the same class and settings, as when a cell makes both in turn."""
+        ours, theirs = self.definition, getattr(other, "definition", None)
+        settings = {repr(getattr(one, "__dict__", one)) for one in (ours, theirs)}
+        return type(ours) is type(theirs) and len(settings) == 1
+
     @property
     def handle(self) -> str:
         return self._handle

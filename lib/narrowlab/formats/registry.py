@@ -1,18 +1,18 @@
 """Every format, by name."""
 
 from functools import cache, reduce
+from pkgutil import resolve_name
 from typing import Any
 
 from narrowlab.formats import codecs
 from narrowlab.formats.base import Bfloat16, Format
 from narrowlab.formats.codebook import Codebook, CodebookA4
 from narrowlab.formats.custom import LIVE, Custom
-from narrowlab.formats.libraries import LIBRARY_FORMATS, Library
 from narrowlab.formats.scaled import Scaled
 from narrowlab.formats.weight_only import WeightOnly
 from narrowlab.results.wording import suggest
 
-AnyFormat = Format | Library
+AnyFormat = Format
 
 BF16 = Bfloat16()
 
@@ -33,15 +33,19 @@ OURS: tuple[Format, ...] = (
 )
 E5M2 = Scaled("comfy_e5m2", codecs.E5m2Rows(), None, rotation=1)
 
-_OFFERED: tuple[AnyFormat, ...] = (BF16, *OURS, *LIBRARY_FORMATS)
-BY_NAME = {format.name: format for format in _OFFERED}
+# Other libraries' formats are plug-ins, which stand on this layer and so are found by name.
+LIBRARY_FORMATS: tuple[Format, ...] = (
+    *resolve_name("narrowlab.integrations.torchao:FORMATS"),
+    *resolve_name("narrowlab.integrations.quanto:FORMATS"),
+)
+BY_NAME = {format.name: format for format in (BF16, *OURS, *LIBRARY_FORMATS)}
 
 
-def resolve(format: Any) -> AnyFormat:
+def resolve(format: Any) -> Format:
     """The format that a name or a researcher's object stands for."""
     if isinstance(format, str):
         return _named(format.strip().lower())
-    if isinstance(format, Format | Library):
+    if isinstance(format, Format):
         return format
     custom = Custom(format)
     if custom.name.lower() in (*BY_NAME, E5M2.name):
@@ -50,13 +54,11 @@ def resolve(format: Any) -> AnyFormat:
 
 
 def from_handle(handle: str) -> Format:
-    format = LIVE[handle] if "#" in handle else _named(handle)
-    assert isinstance(format, Format)
-    return format
+    return LIVE.get(handle) or _named(handle)
 
 
 @cache
-def _named(name: str) -> AnyFormat:
+def _named(name: str) -> Format:
     stem, *options = name.split("+")
     format = E5M2 if stem == E5M2.name else BY_NAME.get(stem)
     if isinstance(format, Scaled):

@@ -1,33 +1,32 @@
-"""quanto returns new modules. This lets a layer become one, keeping its identity and its hooks."""
+"""optimum-quanto's formats. It is imported at first use, since that takes seconds."""
 
-from typing import cast
+import os
+import shutil
+import sys
+from pathlib import Path
 
-from optimum import quanto
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import nn
 
-from narrowlab.nn.dense import swap_class
-
-
-class _LinearFirst(nn.Linear):
-    """Python lets an object change class only if the first bases match, and quanto's is a mixin."""
+from narrowlab.formats.libraries import Library
 
 
-class QLinear(_LinearFirst, quanto.QLinear):  # type: ignore[misc]
-    def forward(self, input: Tensor | None = None) -> Tensor:
-        if input is None:  # a convolution asks for its filters
-            return self.weight.dequantize()
-        # quanto 0.2.7 adds the bias as a second step too, but forgets to in its FP8 CUDA path.
-        y = functional.linear(input, cast(Tensor, self.qweight))
-        return y if self.bias is None else y + self.bias
+class Quanto(Library):
+    library = "optimum-quanto"
+    layer_class = "narrowlab.integrations.quanto_layer:QLinear"
+
+    def apply(self, layer: nn.Linear) -> None:
+        # quanto builds extensions with ninja, which is off the PATH unless the venv is activated.
+        if not shutil.which("ninja"):
+            os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
+        from optimum import quanto
+
+        converted = quanto.QLinear.from_module(layer, weights=quanto.qtypes[self.name])
+        converted.freeze()
+        layer.weight = converted.weight
 
 
-def convert(name: str, layer: nn.Linear) -> None:
-    converted = quanto.QLinear.from_module(layer, weights=quanto.qtypes[name])
-    converted.freeze()
-    swap_class(layer, QLinear)
-    vars(layer).update(
-        {key: value for key, value in vars(converted).items() if key not in vars(layer)}
-    )
-    layer._buffers.update(converted._buffers)
-    layer._parameters["weight"] = converted.weight
+FORMATS = (
+    Quanto("qfloat8", compiles_for=("cuda",)),
+    Quanto("qint8"),
+    Quanto("qint4", compiles_for=("cpu", "cuda", "mps")),
+)

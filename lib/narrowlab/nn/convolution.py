@@ -1,6 +1,6 @@
 """A `Conv2d` whose weight is stored in a format. This saves memory, and never time."""
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,16 +8,10 @@ from torch import Tensor, nn
 from narrowlab.nn import stored
 from narrowlab.nn.dense import is_linear, swap_class, weight_of
 from narrowlab.nn.linear import Filters, QuantLinear
+from narrowlab.nn.quantized import Quantized
 from narrowlab.nn.weight import DecodedWeight
 
 MATRIX = "matrix"
-
-
-class LibraryFilters(nn.Linear):
-    """`Filters`, in a tensor of torchao's."""
-
-    def forward(self) -> Tensor:  # type: ignore[override]
-        return self.weight.dequantize()
 
 
 class QuantConv2d(nn.Conv2d):
@@ -26,7 +20,7 @@ class QuantConv2d(nn.Conv2d):
     The convolution itself runs in floats, so activations are not quantized in any format.
     """
 
-    matrix: nn.Linear
+    matrix: Quantized
     dense_class: type[nn.Module] = nn.Conv2d  # what it was
 
     @classmethod
@@ -45,9 +39,8 @@ class QuantConv2d(nn.Conv2d):
         """Decoded when used. Writing to it quantizes again."""
         if torch.compiler.is_compiling():
             return self._decode()
-        rows = self.matrix.weight
-        like = torch.empty(self._shape, dtype=rows.dtype, device="meta")
-        return DecodedWeight(like, rows.device, self._decode, self._rewrite)
+        like = torch.empty(self.filter_shape, dtype=self.matrix.float_dtype, device="meta")
+        return DecodedWeight(like, self.matrix.device, self._decode, self._rewrite)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
@@ -63,23 +56,23 @@ class QuantConv2d(nn.Conv2d):
         return f"{super().extra_repr()}, decoded on each call"
 
     @property
-    def _shape(self) -> tuple[int, ...]:
+    def filter_shape(self) -> tuple[int, ...]:
         return self.out_channels, self.in_channels // self.groups, *self.kernel_size
 
     def _decode(self) -> Tensor:
-        return self.matrix().reshape(self._shape)
+        return self.matrix().reshape(self.filter_shape)
 
     def _rewrite(self, weight: Any) -> None:
         if isinstance(weight, DecodedWeight) and weight.read == self._decode:
             return
-        if not isinstance(self.matrix, QuantLinear):
-            raise RuntimeError("a convolution in another library's format cannot be written to")
-        if not isinstance(weight, Tensor) or weight.shape != self._shape:
-            raise ValueError(f"the new weight must be a tensor of shape {self._shape}")
-        cast(Any, self.matrix).weight = weight.flatten(1)
+        if not isinstance(weight, Tensor) or weight.shape != self.filter_shape:
+            raise ValueError(f"the new weight must be a tensor of shape {self.filter_shape}")
+        self.matrix.write(weight.flatten(1))
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *rest: Any) -> None:
-        destination[prefix + "weight"] = stored.placeholder(self._shape[1:], self.weight.dtype)
+        destination[prefix + "weight"] = stored.placeholder(
+            self.filter_shape[1:], self.weight.dtype
+        )
         super()._save_to_state_dict(destination, prefix, *rest)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -90,12 +83,15 @@ class QuantConv2d(nn.Conv2d):
 
 
 def _as_filters(matrix: nn.Module) -> nn.Module:
-    """quanto's layer is left as it is: called with no input, it decodes too."""
     if isinstance(matrix, QuantLinear):
         swap_class(matrix, Filters)
-    elif type(matrix) is nn.Linear:
-        swap_class(matrix, LibraryFilters)
     return matrix
+
+
+def matrix_of(module: object) -> Quantized | None:
+    """The layer that holds the weight of `module`, if that is quantized."""
+    matrix = module.matrix if isinstance(module, QuantConv2d) else module
+    return matrix if isinstance(matrix, Quantized) else None
 
 
 def has_matrix(module: nn.Module, convolutions: bool) -> bool:

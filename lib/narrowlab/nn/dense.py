@@ -5,6 +5,7 @@ from typing import cast
 from torch import Tensor, nn
 
 from narrowlab.formats.base import Shape
+from narrowlab.nn.product_proof import is_plain_product
 
 
 def is_conv1d_class(kind: type) -> bool:
@@ -36,10 +37,12 @@ def why_not_plain(layer: nn.Module) -> str | None:
     """What `layer` does beyond its product and bias, and would stop doing if it were converted."""
     forward = vars(layer).get("_old_forward") or layer.forward
     plain = nn.Conv2d if isinstance(layer, nn.Conv2d) else nn.Linear
-    if getattr(forward, "__func__", None) is not (
-        type(layer).forward if is_conv1d(layer) else plain.forward
+    kind, function = type(layer), getattr(forward, "__func__", None)
+    is_known = is_conv1d(layer) or function is plain.forward
+    if function is not kind.forward or not (
+        is_known or is_plain_product(kind, layer.bias is not None)
     ):
-        return f"{type(layer).__name__} has a forward of its own"
+        return f"{kind.__name__} has a forward of its own"
     if isinstance(layer, nn.Conv2d) and type(layer)._conv_forward is not nn.Conv2d._conv_forward:
         return f"{type(layer).__name__} has a convolution of its own"
     if "weight" not in layer._parameters:
@@ -54,13 +57,3 @@ def swap_class(layer: nn.Module, kind: type[nn.Module]) -> None:
     layer.__class__ = kind
     if "_old_forward" in vars(layer):
         vars(layer)["_old_forward"] = kind.forward.__get__(layer)
-
-
-def as_linear(layer: nn.Module) -> nn.Linear:
-    """`layer` itself, turned into an `nn.Linear` if it is a Conv1D."""
-    if is_conv1d(layer):
-        weight = weight_of(layer).contiguous()
-        swap_class(layer, nn.Linear)
-        layer.weight = nn.Parameter(weight, requires_grad=False)
-        vars(layer).update(out_features=weight.shape[0], in_features=weight.shape[1])
-    return cast(nn.Linear, layer)

@@ -1,7 +1,7 @@
 """The one layer class that serves all our formats."""
 
 from collections.abc import Callable
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -9,52 +9,28 @@ from torch.nn import functional
 
 from narrowlab.formats.base import Format, Shape, Tensors
 from narrowlab.nn import function, stored
-from narrowlab.nn.dense import is_conv1d_class, swap_class
+from narrowlab.nn.dense import is_conv1d_class
+from narrowlab.nn.quantized import Quantized, encode, is_finite
 from narrowlab.nn.weight import DecodedWeight
 from narrowlab.ops.producers.activations import Activations
-from narrowlab.runtime.device import without_autocast
+
+__all__ = ["Filters", "PaddedLinear", "QuantLinear", "encode", "is_finite"]
 
 
-def is_finite(weight: Tensor) -> bool:
-    return all(bool(bound.isfinite()) for bound in torch.aminmax(weight.detach()))
+class QuantLinear(Quantized):
+    """Each of the format's tensors is a frozen parameter."""
 
-
-def encode(format: Format, weight: Tensor) -> Tensors:
-    """Pad and quantize, whatever mode the caller is in, into tensors that any mode can use."""
-    n, k = weight.shape
-    with torch.inference_mode(False), torch.no_grad(), without_autocast(weight.device):
-        zeros = format.padded((n, k))[1] - k
-        return format.quantize(functional.pad(weight, (0, zeros)) if zeros else weight.detach())
-
-
-class QuantLinear(nn.Linear):
-    """A frozen `nn.Linear` whose weight is stored, as frozen parameters, in a `Format`."""
-
-    format: Format
-    float_dtype: torch.dtype  # of the decoded weight
     input_format: str | None  # the `out_format` with which a producer can feed it, if any
-    dense_class: type[nn.Module] = nn.Linear  # what it was
     _names: dict[str, str]  # of the parameter that holds each of the format's tensors
     _shape: Shape  # as stored, so with any padding
 
     @staticmethod
-    def adopt(
-        layer: nn.Module, format: Format, tensors: Tensors, shape: Shape, dtype: torch.dtype
-    ) -> "QuantLinear":
-        """Turn `layer` itself into a quantized one, so that its hooks and all its owners follow."""
-        if isinstance(layer, QuantLinear):
-            layer.drop_tensors()
-        else:
-            del layer._parameters["weight"]
-            vars(layer).setdefault("dense_class", type(layer))
-        held = format.held_shape(tensors, shape)
-        if not isinstance(layer, Filters):
-            swap_class(layer, QuantLinear if held == shape else PaddedLinear)
-        self = cast(QuantLinear, layer)
-        self.out_features, self.in_features = shape
-        self.format, self.float_dtype, self._shape = format, dtype, held
-        self._hold(tensors)
-        return self.requires_grad_(False)
+    def _class_for(
+        layer: nn.Module, format: Format, tensors: Tensors, shape: Shape
+    ) -> type[nn.Module]:
+        if isinstance(layer, Filters):
+            return Filters
+        return QuantLinear if format.held_shape(tensors, shape) == shape else PaddedLinear
 
     @property
     def tensors(self) -> Tensors:
@@ -73,11 +49,13 @@ class QuantLinear(nn.Linear):
             return self.decode()
         shape = self.out_features, self.in_features
         like = torch.empty(shape, dtype=self.float_dtype, device="meta")
-        return DecodedWeight(like, self._device, self.decode, self._rewrite)
+        return DecodedWeight(like, self.device, self.decode, self._rewrite)
 
     def decode(self, dtype: torch.dtype | None = None) -> Tensor:
-        """A fresh copy of the (N, K) weight."""
-        held = function.decode(self.format, self.tensors, self._shape, dtype or self.float_dtype)
+        tensors = self.tensors
+        if next(iter(tensors.values())).is_meta and (hook := self.offloader):
+            tensors = {key: hook.weights_map[self._names[key]].to(self.device) for key in tensors}
+        held = function.decode(self.format, tensors, self._shape, dtype or self.float_dtype)
         return held[:, : self.in_features].contiguous()
 
     def drop_tensors(self) -> None:
@@ -93,42 +71,27 @@ class QuantLinear(nn.Linear):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if keys := vars(self).pop("_keys", None):  # the first release held them as buffers
-            self._shape, buffers = (self.out_features, self.in_features), state["_buffers"]
+            buffers = state["_buffers"]
             self._hold({key: buffers.pop(self.format.prefix + key) for key in keys})
         stored.keep_frozen(self.tensors)
-
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, format={self.format.name}"
-
-    @property
-    def _device(self) -> torch.device:
-        return next(iter(self.tensors.values())).device
 
     def _rewrite(self, weight: Any) -> None:
         shape = self.out_features, self.in_features
         if not isinstance(weight, Tensor) or weight.shape != shape:
             found = tuple(weight.shape) if isinstance(weight, Tensor) else weight
             raise ValueError(f"the new weight must be a tensor of shape {shape}, not {found}")
-        if isinstance(weight, DecodedWeight) and weight.read == self.decode:
-            return
-        if self._device.type == "meta":
-            raise RuntimeError("this layer is offloaded or empty, so a new weight would be lost")
-        weight = weight.read() if isinstance(weight, DecodedWeight) else weight
-        if not is_finite(weight):
-            raise ValueError("the new weight holds NaN or infinity; the layer is unchanged")
-        self.replace(encode(self.format, weight.to(self._device)))
+        if not (isinstance(weight, DecodedWeight) and weight.read == self.decode):
+            self.write(weight)
 
-    def replace(self, new: Tensors) -> None:
-        """Hold other tensors in the same format."""
-        old, shape = self.tensors, (self.out_features, self.in_features)
-        if stored.outline(old) != stored.outline(new):
-            new = {key: tensor.to(self._device) for key, tensor in new.items()}
-            self.adopt(self, self.format, new, shape, self.float_dtype)
-            return
-        for key, tensor in old.items():  # in place, so that captured CUDA graphs see it
-            tensor.copy_(new[key])
+    def replace(self, tensors: Tensors) -> None:
+        if stored.outline(self.tensors) != stored.outline(tensors):
+            return super().replace(tensors)
+        for key, tensor in self.tensors.items():  # in place, so that captured CUDA graphs see it
+            tensor.copy_(tensors[key])
+        return None
 
     def _hold(self, tensors: Tensors) -> None:
+        self._shape = self.format.held_shape(tensors, (self.out_features, self.in_features))
         self._names = {key: self.format.prefix + key for key in sorted(tensors)}
         if self.bias is None:
             device = next(iter(tensors.values())).device
@@ -142,7 +105,7 @@ class QuantLinear(nn.Linear):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Stored tensors follow a move but not a cast, so `.half()` cannot round the scales."""
         held = {id(tensor) for tensor in self.tensors.values()}
-        self.float_dtype = fn(torch.empty(0, dtype=self.float_dtype, device=self._device)).dtype
+        self.float_dtype = fn(torch.empty(0, dtype=self.float_dtype, device=self.device)).dtype
 
         def guarded(tensor: Tensor) -> Tensor:
             result = fn(tensor)

@@ -1,5 +1,6 @@
 """The bytes that tensors really occupy."""
 
+import sys
 from collections.abc import Iterable, Iterator
 
 from torch import Tensor, nn
@@ -12,6 +13,10 @@ def leaves(tensor: Tensor) -> Iterator[Tensor]:
             yield from leaves(getattr(tensor, name))
     else:
         yield tensor
+
+
+def is_sharded(tensor: object) -> bool:
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def storage_id(tensor: Tensor) -> int:

@@ -13,6 +13,7 @@ from torch import nn
 from narrowlab.convert.checkpoint import native
 from narrowlab.convert.checkpoint.contents import gather
 from narrowlab.convert.checkpoint.restore import Restoration
+from narrowlab.convert.quantize import adapt
 from narrowlab.formats.registry import resolve
 from narrowlab.results.atomic import replacing
 from narrowlab.results.wording import suggest
@@ -62,4 +63,5 @@ def load(skeleton: Model, path: str | os.PathLike[str], formats: Iterable[Any] =
     except ValueError as error:
         raise ValueError(f"cannot load {file}: {error}") from None
     restoration.commit()
+    adapt(skeleton)
     return skeleton

@@ -9,7 +9,7 @@ from narrowlab.formats.base import Format, Shape, Tensors
 from narrowlab.formats.libraries import is_library_weight
 from narrowlab.nn.convolution import QuantConv2d
 from narrowlab.nn.linear import QuantLinear
-from narrowlab.nn.storage import storage_id
+from narrowlab.nn.storage import is_sharded, storage_id
 from narrowlab.nn.stored import FLOAT_LIKE
 
 
@@ -51,7 +51,16 @@ def gather(model: nn.Module) -> Contents:
 
     def detach(name: str, tensor: Tensor) -> Tensor:
         if tensor.is_meta:
-            raise ValueError(f"cannot save {name}: it is offloaded or on the meta device")
+            raise ValueError(
+                f"cannot save {name}: it is offloaded or on the meta device; save before offloading"
+            )
+        if is_sharded(tensor):
+            raise ValueError(f"cannot save {name}: it is sharded; save before sharding")
+        if is_library_weight(tensor):
+            raise ValueError(
+                f"cannot save {name}: torchao and quanto save their own formats; "
+                "use theirs, or save before quantizing or after nl.dequantize"
+            )
         shared = storage_id(tensor) in storages  # safetensors refuses tensors that overlap
         storages.add(storage_id(tensor))
         return tensor.detach().to("cpu", copy=shared).contiguous()
@@ -61,16 +70,22 @@ def gather(model: nn.Module) -> Contents:
     for path, module in model.named_modules():
         if type(module).get_extra_state is not nn.Module.get_extra_state:
             raise ValueError(f"cannot save {path or 'the model'}: it has state beyond its tensors")
+        if vars(module).get("merged_adapters"):  # loading would add it a second time
+            raise ValueError(
+                f"cannot save {path}: its adapter is merged but still there; "
+                "call nl.merge_lora, or unmerge it, before saving"
+            )
         if isinstance(module, QuantLinear):
             tensors = {key: detach(path, tensor) for key, tensor in module.tensors.items()}
             shape = module.out_features, module.in_features
+            for key, slot in (module.format.layout(module._shape) or {}).items():
+                if (tensors[key].dtype, slot.dtype) == (torch.float32, torch.bfloat16):
+                    tensors[key] = tensors[key].bfloat16()  # PEFT's preparation widened it
             contents.layers[path] = Layer(
                 module.format, shape, module.float_dtype, tensors, module in filters
             )
         for key, tensor in plain_tensors(module).items():
             name = join(path, key)
-            if is_library_weight(tensor):
-                raise ValueError(f"cannot save {name}: torchao and quanto save their own formats")
             identity = storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
             if (first := seen.setdefault(identity, name)) == name:
                 contents.plain[name] = detach(name, tensor)

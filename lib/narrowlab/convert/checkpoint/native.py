@@ -9,7 +9,8 @@ from pydantic import BaseModel, PositiveInt, ValidationError
 
 from narrowlab.convert.checkpoint.contents import Contents, Layer, join
 from narrowlab.formats.base import Format, Tensors
-from narrowlab.formats.registry import AnyFormat, resolve
+from narrowlab.formats.libraries import Library
+from narrowlab.formats.registry import resolve
 from narrowlab.nn.convolution import MATRIX
 from narrowlab.nn.stored import placeholder
 from narrowlab.results.wording import first_problem
@@ -51,7 +52,7 @@ def write(contents: Contents) -> tuple[Tensors, dict[str, str]]:
     return tensors, {HEADER_KEY: header.model_dump_json()}
 
 
-def read(tensors: Tensors, metadata: dict[str, str], custom: Mapping[str, AnyFormat]) -> Contents:
+def read(tensors: Tensors, metadata: dict[str, str], custom: Mapping[str, Format]) -> Contents:
     header = _header(metadata[HEADER_KEY])
     contents = Contents(plain=tensors, aliases=header.aliases)
     for path, entry in header.layers.items():
@@ -83,12 +84,12 @@ def _header(text: str) -> Header:
         raise ValueError(f"its header is damaged ({first_problem(error)})") from None
 
 
-def _format(name: str, custom: Mapping[str, AnyFormat]) -> Format:
+def _format(name: str, custom: Mapping[str, Format]) -> Format:
     try:
         format = custom.get(name) or resolve(name)
     except ValueError:
         format = None
-    if not isinstance(format, Format):
+    if format is None or isinstance(format, Library):
         raise ValueError(
             f"it uses the format {name!r}, which is not built in; "
             "pass its object, as in nl.load(skeleton, path, formats=[my_format])"

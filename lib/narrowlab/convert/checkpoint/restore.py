@@ -8,17 +8,28 @@ from narrowlab.formats.base import Slot
 from narrowlab.formats.scaled import Scaled
 from narrowlab.nn.convolution import MATRIX, QuantConv2d, filter_matrix
 from narrowlab.nn.dense import is_linear, shape_of, weight_of, why_not_plain
+from narrowlab.nn.library import LibraryLinear
 from narrowlab.nn.linear import QuantLinear
+from narrowlab.nn.storage import is_sharded
 from narrowlab.results.wording import few
+
+ORDER = (
+    "; a skeleton takes adapters, fused projections or nl.quantize before loading only if the "
+    "model took them before saving"
+)
 
 
 def linear_at(skeleton: nn.Module, path: str) -> nn.Module:
     try:
         module = skeleton.get_submodule(path)
     except AttributeError:
-        raise ValueError(f"it is for another model: this one has no layer {path!r}") from None
+        raise ValueError(
+            f"it is for another model: this one has no layer {path!r}{ORDER}"
+        ) from None
     if not is_linear(module):
-        raise ValueError(f"it is for another model: {path!r} is a {type(module).__name__} here")
+        raise ValueError(
+            f"it is for another model: {path!r} is a {type(module).__name__} here{ORDER}"
+        )
     if not isinstance(module, QuantLinear) and (reason := why_not_plain(module)):
         raise ValueError(f"layer {path!r} cannot be quantized in this model: {reason}")
     return module
@@ -42,6 +53,7 @@ class Restoration:
     """Making one raises ValueError if the contents do not fit; only `commit` changes the model."""
 
     def __init__(self, skeleton: nn.Module, contents: Contents) -> None:
+        _check_skeleton(skeleton)
         self.layers: dict[nn.Module, Layer] = {}
         self.convolutions: dict[nn.Module, nn.Module] = {}  # each with its future matrix
         for path, layer in contents.layers.items():
@@ -73,7 +85,7 @@ class Restoration:
             if not (key == "weight" and (module in self.layers or module in self.convolutions))
         }
         if extra := sorted(set(contents.plain) - set(wanted)):
-            raise ValueError(f"it is for another model: this one has no {few(extra)}")
+            raise ValueError(f"it is for another model: this one has no {few(extra)}{ORDER}")
         assignments, missing, placed = [], [], dict[str, Tensor]()
         for name, (module, key, old) in wanted.items():
             transient = key in module._non_persistent_buffers_set
@@ -93,8 +105,21 @@ class Restoration:
                 placed[source] = nn.Parameter(placed[source], trainable)
             assignments.append((module, key, placed[source]))
         if missing:
-            raise ValueError(f"it lacks {few(missing)}, which this model needs")
+            raise ValueError(f"it lacks {few(missing)}, which this model needs{ORDER}")
         return assignments
+
+
+def _check_skeleton(skeleton: nn.Module) -> None:
+    for path, module in skeleton.named_modules():
+        own = list(module.parameters(recurse=False))
+        if any(is_sharded(one) or (one.is_meta and "_hf_hook" in vars(module)) for one in own):
+            raise ValueError(
+                f"{path!r} is offloaded or sharded; load before offloading or sharding"
+            )
+        if vars(module).get("merged_adapters"):
+            raise ValueError(f"{path!r} has a merged adapter; load before merging")
+        if isinstance(module, LibraryLinear):
+            raise ValueError(f"{path!r} is {module.format.name} here; load before quantizing")
 
 
 def _home(tensor: Tensor) -> torch.device:

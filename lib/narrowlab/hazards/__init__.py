@@ -12,10 +12,10 @@ from narrowlab.bench.parameters.common import parse_device
 from narrowlab.bench.runner import Skipped, Wrong
 from narrowlab.formats.libraries import Library
 from narrowlab.formats.registry import resolve
+from narrowlab.hazards import numbers, usage
+from narrowlab.hazards.subject import Subject
 from narrowlab.results.wording import describe
 from narrowlab.runtime.device import synchronize
-from narrowlab.studies.hazards import numbers, usage
-from narrowlab.studies.hazards.subject import Subject
 
 # Each raises, or says what it saw.
 CHECKS: dict[str, Callable[[Subject], str]] = {

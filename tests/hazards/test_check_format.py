@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 import narrowlab as nl
-from narrowlab.studies import hazards
+from narrowlab import hazards
 from support import dense
 
 

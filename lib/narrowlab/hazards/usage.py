@@ -14,9 +14,8 @@ from narrowlab.bench import layers, state
 from narrowlab.bench.executed import eager
 from narrowlab.bench.runner import Skipped, transport
 from narrowlab.convert.checkpoint import load, save
-from narrowlab.convert.lora import merge_lora
 from narrowlab.convert.quantize import quantize
-from narrowlab.studies.hazards.subject import (
+from narrowlab.hazards.subject import (
     ROWS,
     K,
     N,
@@ -25,6 +24,7 @@ from narrowlab.studies.hazards.subject import (
     expect_close,
     expect_equal,
 )
+from narrowlab.integrations.peft import merge_lora
 
 
 def life_cycle(subject: Subject) -> str:

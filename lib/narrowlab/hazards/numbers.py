@@ -8,9 +8,7 @@ import torch
 from narrowlab.bench import layers
 from narrowlab.bench.error import relative_error
 from narrowlab.bench.runner import Skipped
-from narrowlab.nn.storage import resident_bytes
-from narrowlab.results.wording import few
-from narrowlab.studies.hazards.subject import (
+from narrowlab.hazards.subject import (
     ROWS,
     K,
     N,
@@ -20,6 +18,8 @@ from narrowlab.studies.hazards.subject import (
     expect_equal,
     expect_small,
 )
+from narrowlab.nn.storage import resident_bytes
+from narrowlab.results.wording import few
 
 ODD_LAYERS = ((100, 48), (257, 48), (10944, 37), (256, 1))  # K, N
 MAGNITUDES = (  # the dtype, the weights' σ, the tokens' σ

@@ -1,0 +1,57 @@
+"""Tiny random models of transformers' and diffusers' real classes."""
+
+import torch
+
+BACKENDS = ["convrot8", "w4a16", "int8", "qint8"]  # ours twice, torchao's and quanto's
+
+
+def llama(kind="LlamaForCausalLM", **options):
+    import transformers
+
+    sizes = {"hidden_size": 64, "intermediate_size": 104, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        **sizes, num_hidden_layers=1, vocab_size=48, pad_token_id=0, **options
+    )
+    return getattr(transformers, kind)(config).eval()
+
+
+def gpt2():
+    from transformers import GPT2Config, GPT2Model
+
+    sizes = {"n_embd": 64, "n_layer": 1, "n_head": 2, "vocab_size": 48, "n_positions": 8}
+    return GPT2Model(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).eval()
+
+
+IDS = torch.arange(1, 17).view(2, 8)
+
+
+def flux(heads=1, **options):
+    from diffusers import FluxTransformer2DModel
+
+    return FluxTransformer2DModel(
+        in_channels=64,
+        num_layers=1,
+        num_single_layers=1,
+        attention_head_dim=64,
+        num_attention_heads=heads,
+        joint_attention_dim=64,
+        pooled_projection_dim=64,
+        axes_dims_rope=(16, 24, 24),
+        **options,
+    ).eval()
+
+
+@torch.no_grad()
+def run_flux(model):
+    generator = torch.Generator().manual_seed(0)
+    image, text = (torch.randn(1, rows, 64, generator=generator) for rows in (16, 4))
+    positions = {"img_ids": torch.arange(48.0).view(16, 3), "txt_ids": torch.zeros(4, 3)}
+    guidance = torch.ones(1) if model.config.guidance_embeds else None
+    return model(image, text, text[:, 0], torch.ones(1), guidance=guidance, **positions).sample
+
+
+def flux_pipeline(transformer):
+    from diffusers import FlowMatchEulerDiscreteScheduler, FluxPipeline
+
+    absent = dict.fromkeys(("vae", "text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2"))
+    return FluxPipeline(FlowMatchEulerDiscreteScheduler(), transformer=transformer, **absent)
