@@ -14,6 +14,7 @@ from support import dense, error, quantized, tokens
 kitchen = pytest.importorskip("comfy_kitchen.backends.eager.quantization")
 kitchen_w4a4 = pytest.importorskip("comfy_kitchen.backends.eager.convrot_w4a4")
 
+pytestmark = pytest.mark.filterwarnings("ignore:the names in this file")
 N, K = 37, 512
 WEIGHT = 0.02 * torch.randn(N, K, generator=torch.Generator().manual_seed(0))
 
@@ -144,6 +145,46 @@ def test_legacy_fp8_stored_as_bytes(path):
     assert error(layer.weight, kitchen_decodes(entries)) < 1e-6
     nl.save(layer, path, layout="comfy")
     assert load_file(path)["input_scale"] == 0.5
+
+
+@pytest.mark.parametrize(("elements", "exact"), [(0, False), (1, False), (2, True)])
+def test_a_legacy_marker_of_two_elements_leaves_activations_alone(path, elements, exact):
+    entries, x = kitchen_encodes("float8_e4m3fn"), torch.randn(8, K)
+    legacy = {"weight": entries["weight"], "scale_weight": entries["weight_scale"]}
+    layer = read(path, legacy, scaled_fp8=torch.zeros(elements).to(torch.float8_e4m3fn))
+    assert (error(layer(x), x @ kitchen_decodes(entries).T) < 1e-6) == exact
+
+
+@pytest.mark.parametrize("k", [80, 512])
+@pytest.mark.parametrize("rotation", [1, 4, 16, 64])
+def test_four_bit_integers_are_written_only_if_kitchen_runs_them(path, rotation, k):
+    layer = quantized(
+        dense(k, N, False, dtype=torch.float32), f"convrotcomfyw4a4+rotation={rotation}"
+    )
+    if (rotation, k) == (64, 80):
+        with pytest.warns(UserWarning, match="written decoded, since ComfyUI does not pad K"):
+            nl.save(layer, path, layout="comfy")
+        assert torch.equal(load_file(path)["weight"], layer.weight)
+    elif rotation < 16 or k % 64:
+        with pytest.raises(ValueError, match="comfy-kitchen runs convrot_w4a4 only"):
+            nl.save(layer, path, layout="comfy")
+        assert not path.exists()
+    else:
+        nl.save(layer, path, layout="comfy")
+        entries, x = load_file(path), torch.randn(8, k)
+        stored = entries["weight"], entries["weight_scale"], None, rotation
+        assert error(kitchen_w4a4.convrot_w4a4_linear(x, *stored), layer(x)) < 0.02
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "int8_tensorwise"])
+def test_a_file_with_an_odd_k_is_read(path, format, monkeypatch):
+    monkeypatch.setitem(globals(), "WEIGHT", WEIGHT[:, :100].contiguous())
+    entries, x = kitchen_encodes(format), torch.randn(8, 100)
+    save_file({f"proj.{key}": one.contiguous() for key, one in entries.items()}, path)
+    model, expected = nl.load(skeleton(100), path), kitchen_decodes(entries)[:, :100]
+    nl.save(model, path)
+    for layer in (model["proj"], nl.load(skeleton(100), path)["proj"]):
+        assert error(layer.weight, expected) < 1e-6 and error(layer(x), x @ expected.T) < 0.15
 
 
 def test_pre_quant_scale_multiplies_the_input(path):

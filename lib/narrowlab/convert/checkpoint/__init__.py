@@ -33,7 +33,8 @@ def save(model: nn.Module, path: str | os.PathLike[str], layout: str = "narrowla
     """Write all of `model` to one file, atomically. `layout="comfy"` writes it for ComfyUI."""
     if layout not in WRITERS:
         raise ValueError(f"there is no layout {layout!r}; {suggest(layout, WRITERS)}")
-    tensors, metadata = resolve_name(WRITERS[layout])(gather(model))
+    model = getattr(model, "_orig_mod", model)  # from torch.compile
+    tensors, metadata = resolve_name(WRITERS[layout])(gather(model), model)
     with replacing(Path(path).expanduser()) as scratch:
         save_file(tensors, scratch, {"format": "pt", **metadata})
 

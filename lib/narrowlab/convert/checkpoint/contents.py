@@ -65,7 +65,6 @@ def gather(model: nn.Module) -> Contents:
         storages.add(storage_id(tensor))
         return tensor.detach().to("cpu", copy=shared).contiguous()
 
-    model = getattr(model, "_orig_mod", model)
     filters = {module.matrix for module in model.modules() if isinstance(module, QuantConv2d)}
     for path, module in model.named_modules():
         if type(module).get_extra_state is not nn.Module.get_extra_state:

@@ -32,7 +32,7 @@ class Header(BaseModel):
     aliases: dict[str, str]
 
 
-def write(contents: Contents) -> tuple[Tensors, dict[str, str]]:
+def write(contents: Contents, model: object = None) -> tuple[Tensors, dict[str, str]]:
     tensors, entries = dict(contents.plain), {}
     for path, layer in contents.layers.items():
         stem = join(path, layer.format.prefix)

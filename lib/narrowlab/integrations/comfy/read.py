@@ -12,8 +12,10 @@ from narrowlab.convert.checkpoint.restore import linear_at
 from narrowlab.formats import codecs
 from narrowlab.formats.base import Shape, Tensors
 from narrowlab.formats.registry import E5M2, from_handle
+from narrowlab.integrations.comfy import rows
+from narrowlab.integrations.comfy.names import OWN_NAMES, Architecture, architecture_of
 from narrowlab.integrations.comfy.write import EXTRAS
-from narrowlab.nn.dense import shape_of, weight_of
+from narrowlab.nn.dense import is_linear, shape_of, weight_of
 from narrowlab.numerics import hadamard, nvfp4, packing
 from narrowlab.numerics.sizes import ceil_div
 from narrowlab.numerics.swizzle import padded_shape, unswizzle
@@ -62,9 +64,12 @@ def read(tensors: Tensors, metadata: dict[str, str], skeleton: nn.Module) -> Con
     prefix = "" if any(name.startswith(MODEL_PREFIX) for name in wanted) else MODEL_PREFIX
     tensors = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
     contents = Contents()
+    names = _names_in(tensors, skeleton, wanted)
+    linears = names.groups(path for path, one in skeleton.named_modules() if is_linear(one))
     for path, fields in _take_markers(tensors, metadata, prefix).items():
-        module = linear_at(skeleton, path)
-        shape = shape_of(module)
+        parts = {ours: linear_at(skeleton, ours) for ours in linears.get(path, [path])}
+        sizes, widths = zip(*map(shape_of, parts.values()), strict=True)
+        shape = sum(sizes), widths[0]
         try:
             marker = Marker.model_validate(fields)
             stored = _take_tensors(marker, _Entries(tensors, path), shape)
@@ -73,15 +78,45 @@ def read(tensors: Tensors, metadata: dict[str, str], skeleton: nn.Module) -> Con
                 f"layer {path!r} is marked {fields} ({first_problem(error)})"
             ) from None
         format = from_handle(marker.our_format(shape[1]))
-        contents.layers[path] = Layer(format, shape, weight_of(module).dtype, stored)
+        layer = Layer(format, shape, weight_of(next(iter(parts.values()))).dtype, stored)
+        order = torch.arange(shape[0], device="cpu").roll(shape[0] // 2 * names.is_swapped(path))
+        for ours, index in zip(parts, order.split(list(sizes)), strict=True):
+            contents.layers[ours] = rows.take(layer, index)
     if not contents.layers:
         raise ValueError("it has no quantized layer, in narrowlab's layout or in ComfyUI's")
     contents.plain = {
         name: tensor.to(wanted[name].dtype) if name in wanted else tensor
-        for name, tensor in tensors.items()
+        for name, tensor in _renamed(tensors, names, wanted).items()
     }
     _tie(contents, wanted)
     return contents
+
+
+def _names_in(tensors: Tensors, skeleton: nn.Module, wanted: Tensors) -> Architecture:
+    """ComfyUI's, unless the file has the skeleton's own, as those of the first release do."""
+    names = architecture_of(skeleton) or OWN_NAMES
+    for name in [*names.unused, *(flag for flag, _ in names.flags)]:
+        tensors.pop(name, None)
+    own, theirs = (len(tensors.keys() & known) for known in (wanted, names.groups(wanted)))
+    return names if theirs >= own else OWN_NAMES
+
+
+def _renamed(tensors: Tensors, names: Architecture, wanted: Tensors) -> Tensors:
+    """The unquantized tensors under the skeleton's names. Any that it lacks keep theirs."""
+    groups, renamed = names.groups(wanted), {}
+    for name, tensor in tensors.items():
+        older = name.removesuffix("weight") + "scale"  # FLUX's norms have both names
+        parts = groups.get(name) or groups.get(older) or [name]
+        tensor = tensor.roll(len(tensor) // 2, 0) if names.is_swapped(name) else tensor
+        if len(parts) == 1:
+            renamed[parts[0]] = tensor
+        elif tensor.shape[:1] != (sum(sizes := [len(wanted[part]) for part in parts]),):
+            raise ValueError(f"it is for another model: {name} is {tuple(tensor.shape)} there")
+        else:
+            renamed |= {
+                part: one.clone() for part, one in zip(parts, tensor.split(sizes), strict=True)
+            }
+    return renamed
 
 
 def _take_markers(tensors: Tensors, metadata: dict[str, str], prefix: str) -> dict[str, Any]:
@@ -94,7 +129,10 @@ def _take_markers(tensors: Tensors, metadata: dict[str, str], prefix: str) -> di
                 tensors[join(path, LEGACY_NAMES[key])] = tensors.pop(name)
                 dtypes = legacy.dtype, tensors.get(join(path, "weight"), legacy).dtype
                 e5m2 = torch.float8_e5m2 in dtypes
-                markers[path] = {"format": "float8_e5m2" if e5m2 else "float8_e4m3fn"}
+                markers[path] = {
+                    "format": "float8_e5m2" if e5m2 else "float8_e4m3fn",
+                    "full_precision_matrix_mult": legacy.numel() == 2,
+                }
     try:
         layers = json.loads(metadata.get("_quantization_metadata", "{}")).get("layers", {})
         markers |= {path.removeprefix(prefix): fields for path, fields in layers.items()}

@@ -1,10 +1,14 @@
-"""Writing ComfyUI's layout. Every layer is carried over exactly, or refused."""
+"""Writing ComfyUI's layout. Every layer is carried over exactly, warned of, or refused."""
 
 import json
 import warnings
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, cast
 
 import torch
+from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from narrowlab.convert.checkpoint.contents import Contents, Layer, join
@@ -13,41 +17,110 @@ from narrowlab.formats.base import Bfloat16, Tensors
 from narrowlab.formats.registry import from_handle
 from narrowlab.formats.scaled import Scaled
 from narrowlab.formats.weight_only import WeightOnly
-from narrowlab.nn.function import decode
+from narrowlab.integrations.comfy import rows
+from narrowlab.integrations.comfy.names import BY_CLASS, OWN_NAMES, Architecture, architecture_of
+from narrowlab.integrations.projections import JOINED
 from narrowlab.numerics import nvfp4, packing
 from narrowlab.numerics.swizzle import swizzle, unswizzle
+from narrowlab.results.wording import few
 
 Marker = dict[str, Any]
 EXTRAS = {"gains": "pre_quant_scale", "input_scale": "input_scale"}  # our keys, to ComfyUI's
+FOUR_BITS = codecs.Nvfp4(), codecs.PackedRows(4)
 
 
-def write(contents: Contents) -> tuple[Tensors, dict[str, str]]:
-    tensors = contents.plain | {
+def write(contents: Contents, model: nn.Module) -> tuple[Tensors, dict[str, str]]:
+    plain = contents.plain | {
         name: contents.plain[first].clone() for name, first in contents.aliases.items()
     }
-    tensors = {name: tensor for name, tensor in tensors.items() if name not in contents.transient}
-    for path, layer in contents.layers.items():
-        try:
-            entries = _entries(layer)
-        except ValueError as error:
-            raise ValueError(f"cannot write {path or 'the layer'} for ComfyUI: {error}") from None
-        tensors |= {join(path, key): tensor.contiguous() for key, tensor in entries.items()}
-    return tensors, {}
+    plain = {name: tensor for name, tensor in plain.items() if name not in contents.transient}
+    layers, names = contents.layers, architecture_of(model) or OWN_NAMES
+    if names is not OWN_NAMES:
+        if any(hasattr(module, "adapter_layer_names") for module in model.modules()):
+            raise ValueError("ComfyUI cannot read adapters there; call nl.merge_lora before saving")
+        # diffusers keeps the parts of the projections that it has fused.
+        plain = {name: one for name, one in plain.items() if not JOINED.keys() & name.split(".")}
+        layers = {name: one for name, one in layers.items() if not JOINED.keys() & name.split(".")}
+    tensors, decoded, notes = _layers(layers, names)
+    plain |= decoded
+    for theirs, keys in names.groups(plain).items():
+        whole = torch.cat([plain[key] for key in keys]) if keys[1:] else plain[keys[0]]
+        tensors[theirs] = whole.roll(len(whole) // 2, 0) if names.is_swapped(theirs) else whole
+    for flag, option in names.flags:
+        if cast(Any, model).config.get(option):
+            tensors[flag] = torch.empty(0, device="cpu")
+    if names is OWN_NAMES:
+        notes.append(
+            f"the names in this file are {type(model).__name__}'s own, and ComfyUI may expect "
+            f"others; its names are known for {', '.join(BY_CLASS)}"
+        )
+    for note in notes:
+        warnings.warn(note, stacklevel=3)
+    return {name: tensor.contiguous() for name, tensor in tensors.items()}, {}
+
+
+def _layers(layers: dict[str, Layer], names: Architecture) -> tuple[Tensors, Tensors, list[str]]:
+    """ComfyUI's entries, the dense weights that go instead under our names, and what to warn of."""
+    entries, decoded, reasons, moved = Tensors(), Tensors(), defaultdict(list), 0.0
+    for theirs, paths in names.groups(layers).items():
+        parts = [_exportable(path, layers[path]) for path in paths]
+        if reason := _why_decoded(parts, names.rename(paths[0])[2], theirs in names.measured):
+            reasons[reason].append(theirs or "the layer")
+        if reason or isinstance(parts[0].format, Bfloat16):
+            for path, part in zip(paths, parts, strict=True):
+                decoded[join(path, "weight")] = _dense(part)
+            continue
+        layer, error = rows.join(parts)
+        if names.is_swapped(theirs):
+            layer = rows.take(layer, torch.arange(n := layer.shape[0], device="cpu").roll(n // 2))
+        with _naming(paths[0]):
+            entries |= {join(theirs, key): one for key, one in _entries(layer).items()}
+        moved = max(moved, error)
+    notes = [f"{few(paths)} written decoded, since {why}" for why, paths in reasons.items()]
+    if moved:
+        notes.append(
+            "ComfyUI has one tensor scale for Q, K and V, and sharing it moved their weights by "
+            f"up to {moved:.1%}"
+        )
+    return entries, decoded, notes
+
+
+@contextmanager
+def _naming(path: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"cannot write {path or 'the layer'} for ComfyUI: {error}") from None
+
+
+def _exportable(path: str, layer: Layer) -> Layer:
+    """In a `Scaled` format or in bf16."""
+    with _naming(path):
+        if layer.is_convolution:
+            raise ValueError("it has no quantized convolutions; quantize without convolutions=True")
+        if not isinstance(layer.format, Scaled | WeightOnly | Bfloat16):
+            raise ValueError(f"it has no counterpart of {layer.format.name}")
+    return _as_scaled(layer) if isinstance(layer.format, WeightOnly) else layer
+
+
+def _why_decoded(parts: list[Layer], count: int, is_measured: bool) -> str | None:
+    first = parts[0]
+    if len(parts) < count or any(part.format != first.format for part in parts):
+        return "ComfyUI joins layers there that differ in format"
+    if first.format.held_shape(first.tensors, first.shape) != first.shape:
+        return "ComfyUI does not pad K"
+    if is_measured and getattr(first.format, "codec", None) in FOUR_BITS:
+        return "ComfyUI takes a size of the model from that weight's shape"
+    return None
+
+
+def _dense(layer: Layer) -> Tensor:
+    weight = rows.decoded(layer)
+    return weight if isinstance(layer.format, Bfloat16) else weight.to(layer.dtype)
 
 
 def _entries(layer: Layer) -> Tensors:
-    format = layer.format
-    if layer.is_convolution:
-        raise ValueError("it has no quantized convolutions; quantize without convolutions=True")
-    if isinstance(format, Bfloat16):
-        return {"weight": layer.tensors["values"]}
-    if (held := format.held_shape(layer.tensors, layer.shape)) != layer.shape:
-        warnings.warn("ComfyUI cannot pad K, so padded layers are written decoded", stacklevel=1)
-        return {"weight": decode(format, layer.tensors, held, layer.dtype)[:, : layer.shape[1]]}
-    if isinstance(format, WeightOnly):
-        return _entries(_as_scaled(layer))
-    if not isinstance(format, Scaled):
-        raise ValueError(f"it has no counterpart of {format.name}")
+    format = cast(Scaled, layer.format)
     block = format.block_size(layer.shape[1])
     if isinstance(format.codec, codecs.Nvfp4 | codecs.E4m3Rows) and block > 1:
         raise ValueError(f"it has no rotated floats such as {format.name}; use w4a4 or convrot8")
@@ -68,7 +141,8 @@ def _entries(layer: Layer) -> Tensors:
 
 def _as_scaled(layer: Layer) -> Layer:
     """A weight-only layer holds the codes of an unrotated format."""
-    (n, k), tensors, name = layer.shape, dict(layer.tensors), "convrot8+rotation=1"
+    (n, k), tensors = layer.format.padded(layer.shape), dict(layer.tensors)
+    name = "convrot8+rotation=1"
     if "block_scales" in tensors:
         name, tensors["scale"] = "w4a4", tensors.pop("scales")
         tensors["block_scales"] = unswizzle(tensors["block_scales"], n, k // nvfp4.BLOCK)
@@ -85,6 +159,11 @@ def _int8(layer: Layer, format: Scaled, block: int) -> tuple[Marker, Tensors]:
 
 
 def _int4(layer: Layer, format: Scaled, block: int) -> tuple[Marker, Tensors]:
+    if block < 16 or layer.shape[1] % 64:
+        raise ValueError(
+            "comfy-kitchen runs convrot_w4a4 only with a rotation of 16, 64 or 256 and K "
+            f"divisible by 64, and this is {format.name} with K={layer.shape[1]}"
+        )
     marker: Marker = {"format": "convrot_w4a4", "convrot_groupsize": block}
     if format.activations == "int8":
         marker["linear_dtype"] = "int8"
