@@ -27,9 +27,20 @@ __device__ inline u32 encode_int8(const float* values, float factor = 1.f) {
 }
 
 __device__ inline u16 encode_e4m3(float low, float high) {
+#if __CUDA_ARCH__ >= 890
   u16 codes;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
   return codes;
+#else
+  // Adding 2²⁰ times its binade rounds a magnitude, and leaves its steps in the low bits.
+  const auto encode = [](float value) -> u32 {
+    const float size = fminf(fabsf(value), 448.f);
+    const u32 exponent = max(__float_as_uint(size) >> 23, 121u);
+    const u32 steps = __float_as_uint(size + __uint_as_float(exponent + 20 << 23)) & 31;
+    return isnan(value) ? 127 : steps + (exponent - 121) * 8 | __float_as_uint(value) >> 24 & 128;
+  };
+  return encode(low) | encode(high) << 8;
+#endif
 }
 
 // Eight values over `scale`, as E2M1 nibbles with midpoints going toward zero.
@@ -48,11 +59,12 @@ __device__ inline u32 encode_e2m1(const float* values, float scale) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     u32 pair;
-    asm("{ .reg .b32 tiny;\n"
-        "cvt.rz.f16x2.f32 tiny, %1, %2;\n"
-        "min.xorsign.abs.f16x2 %0, tiny, %3; }"  // saturates at 6
-        : "=r"(pair)
-        : "f"(shrunk(i + 4)), "f"(shrunk(i)), "r"(0x0E000E00u));
+    asm("cvt.rz.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(shrunk(i + 4)), "f"(shrunk(i)));
+#if __CUDA_ARCH__ >= 860  // both saturate at 6
+    asm("min.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x0E000E00u));
+#else
+    pair = __vminu2(pair & 0x7FFF7FFFu, 0x0E000E00u) | pair & 0x80008000u;
+#endif
     pair += 0x01000100u;
     const u32 magnitudes = i < 3 ? pair >> (9 - 4 * i) : pair << 3;
     word |= (magnitudes & 0x00070007u << 4 * i) | (pair >> (12 - 4 * i) & 0x00080008u << 4 * i);

@@ -3,7 +3,7 @@
 //
 // A block owns one row and holds it in registers, VECTORS runs of eight a thread.
 //
-// Defined by the host: D, BF16, SOURCE, GRID, ROTATION, STATIC (the row scale is given), SWIZZLED,
+// Defined by the host: D, BF16, SOURCE, OUTPUT, ROTATION, STATIC (the row scale is given), SWIZZLED,
 // LEADS (our GEMM comes next), each operand's type and sharing, and the tuning: WARPS, VECTORS,
 // REGISTERS and EARLY.
 #include "activation.cuh"
@@ -89,7 +89,7 @@ extern "C" __global__ void __maxnreg__(REGISTERS) producers(const Arguments argu
     if (SCALE_TYPE != ABSENT) gain = fmaf(gain, scale[i], gain);
     value = SHIFT_TYPE == ABSENT ? value * gain : fmaf(value, gain, shift[i]);
     // The rotation and a 16-bit store round for themselves.
-    const bool needs_rounding = GAINS_TYPE != ABSENT || (ROTATION == 1 && GRID != TO_FLOAT);
+    const bool needs_rounding = GAINS_TYPE != ABSENT || (ROTATION == 1 && OUTPUT != TO_FLOAT);
     if (SOURCE != PLAIN && needs_rounding) value = rounded(value);
     if (GAINS_TYPE != ABSENT) value *= gains[i];
   }
@@ -99,8 +99,8 @@ extern "C" __global__ void __maxnreg__(REGISTERS) producers(const Arguments argu
   for (int i = 0; i < VALUES; ++i) values[i] = rounded(values[i]);
 #endif
 
-  const Scaling scaling = GRID == TO_FLOAT ? Scaling{} : rescale(values, given);
-  if (GRID != TO_FLOAT && threadIdx.x == 0) arguments.scales[row] = scaling.scale;
+  const Scaling scaling = OUTPUT == TO_FLOAT ? Scaling{} : rescale(values, given);
+  if (OUTPUT != TO_FLOAT && threadIdx.x == 0) arguments.scales[row] = scaling.scale;
 #pragma unroll
   for (int run = 0; run < VALUES / RUN; ++run)
     store(arguments, output_column(run), values + run * RUN, scaling.factor);

@@ -5,10 +5,10 @@
 
 enum Source { PLAIN, LAYER, RMS, GELU, SWIGLU };
 enum Sharing { BY_ALL, BY_SOME, BY_NONE };  // of a scale or shift, among the rows
-enum Grid { TO_FLOAT, TO_INT8, TO_INT4, TO_E4M3, TO_NVFP4 };
+enum Output { TO_FLOAT, TO_INT8, TO_INT4, TO_E4M3, TO_NVFP4 };
 
 constexpr int THREADS = 32 * WARPS, VALUES = 8 * VECTORS;
-constexpr int RUN = ROTATION > 1 || GRID == TO_NVFP4 ? 16 : 8;  // consecutive outputs of a thread
+constexpr int RUN = ROTATION > 1 || OUTPUT == TO_NVFP4 ? 16 : 8;  // consecutive outputs of a thread
 
 // A scale or a shift is its values times `factor`, or plus `table`.
 struct TermParts {

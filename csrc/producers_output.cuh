@@ -5,7 +5,7 @@
 
 // Whether the values have more than 16 bits when they come to be quantized.
 constexpr bool FULL_PRECISION = ROTATION == 1 && GAINS_TYPE != ABSENT;
-constexpr float LIMIT = GRID == TO_INT8 ? 127 : GRID == TO_INT4 ? 7 : GRID == TO_E4M3 ? 448 : 2688;
+constexpr float LIMIT = OUTPUT == TO_INT8 ? 127 : OUTPUT == TO_INT4 ? 7 : OUTPUT == TO_E4M3 ? 448 : 2688;
 
 // A row's scale, and what the values must still be multiplied by to lie within the grid's range.
 struct Scaling {
@@ -25,7 +25,7 @@ __device__ inline Scaling rescale(float (&values)[VALUES], float given) {
   for (int i = 0; i < VALUES; ++i) largest[i % 2] = larger(largest[i % 2], fabsf(values[i]));
   const float amax = block_largest(larger(largest[0], largest[1]), partials);
   const Divisor divide(amax == 0 ? 1.f : larger(Divisor(LIMIT)(amax), 0x1p-100f));
-  if (GRID == TO_INT8 && BF16 && !FULL_PRECISION) {
+  if (OUTPUT == TO_INT8 && BF16 && !FULL_PRECISION) {
     // As 127 is prime, only amax/2 can be a tie, unless the scale is a power of two. So the
     // reciprocal rounds every bf16 value as the division does, once it is nudged to agree there.
     const float miss = (divide(amax / 2) + ROUNDER) - fmaf(amax / 2, divide.reciprocal, ROUNDER);
@@ -46,10 +46,10 @@ __device__ inline void store_block_scale(const Arguments& arguments, int column,
 
 __device__ inline void store(const Arguments& arguments, int column, const float* values,
                              float factor) {
-  constexpr int BITS = GRID == TO_FLOAT ? 16 : GRID == TO_NVFP4 ? 4 : 8;
+  constexpr int BITS = OUTPUT == TO_FLOAT ? 16 : OUTPUT == TO_NVFP4 ? 4 : 8;
   u32 words[RUN * BITS / 32];
   float block_scale;
-  if constexpr (GRID == TO_NVFP4) {
+  if constexpr (OUTPUT == TO_NVFP4) {
     float amax = 0.f;
 #pragma unroll
     for (int i = 0; i < RUN; ++i) amax = larger(amax, fabsf(values[i]));
@@ -60,11 +60,11 @@ __device__ inline void store(const Arguments& arguments, int column, const float
 #pragma unroll
   for (int i = 0; i < RUN * BITS / 32; ++i) {
     const float* from = values + i * 32 / BITS;
-    if constexpr (GRID == TO_FLOAT) words[i] = make_pair(from[0], from[1]);
-    if constexpr (GRID == TO_INT8 || GRID == TO_INT4) words[i] = encode_int8(from, factor);
-    if constexpr (GRID == TO_NVFP4)
+    if constexpr (OUTPUT == TO_FLOAT) words[i] = make_pair(from[0], from[1]);
+    if constexpr (OUTPUT == TO_INT8 || OUTPUT == TO_INT4) words[i] = encode_int8(from, factor);
+    if constexpr (OUTPUT == TO_NVFP4)
       words[i] = encode_e2m1<(FULL_PRECISION || !STATIC)>(from, block_scale);
-    if constexpr (GRID == TO_E4M3)
+    if constexpr (OUTPUT == TO_E4M3)
       words[i] = encode_e4m3(from[0], from[1]) | u32(encode_e4m3(from[2], from[3])) << 16;
   }
   store_run<BITS>(arguments.codes, blockIdx.x, column, words);

@@ -18,9 +18,15 @@ __device__ inline float element(u32 word, int i = 0) {
     return value;
   }
   if constexpr (TYPE == FLOAT8_E4M3FN) {
+#if __CUDA_ARCH__ >= 890
     u32 pair;
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(word >> i / 2 * 16)));
     return element<FLOAT16>(pair, i % 2);
+#else
+    // Inside an fp16, the fields of E4M3 give its value over 2⁸.
+    const u32 code = word >> 8 * i, size = code & 127;
+    return element<FLOAT16>(size == 127 ? 0x7FFF : size << 7 | (code & 128) << 8) * 256.f;
+#endif
   }
   // With its sign bit flipped and planted in the fraction of 2²³, a byte is 128 too large.
   return __uint_as_float(__byte_perm(word ^ 0x80808080u, 0x4B000000u, 0x7440 + i)) - 8388736.f;

@@ -5,11 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
 import narrowlab as nl
 from narrowlab.formats.registry import OURS
+from narrowlab.runtime.device import HOPPER
+from narrowlab.runtime.target import target_of
 
 ROOT = Path(__file__).resolve().parents[1]
 NAMES = [format.name for format in OURS]
@@ -39,6 +42,11 @@ def quantized(model, format):
 
 def tokens(*shape, device="cpu", dtype=torch.bfloat16):
     return torch.randn(shape).to(device, dtype)
+
+
+def needs_hopper():
+    if target_of(torch.device("cuda", 0)).capability != HOPPER:
+        pytest.skip("needs a Hopper GPU")
 
 
 def same_state(a, b):

@@ -68,6 +68,12 @@ MOVED = {
     "studies.hazards.numbers": "hazards.numbers",
     "studies.hazards.subject": "hazards.subject",
     "studies.hazards.usage": "hazards.usage",
+    "ops.modulation": "ops.elementwise",
+    "ops.modulation.public": "ops.elementwise.modulation",
+    "ops.producers": "ops.quantize",
+    "ops.producers.activations": "ops.quantize.activations",
+    "ops.producers.public": "ops.quantize.public",
+    "ops.producers.request": "ops.quantize.public",
 }
 PACKAGE = "narrowlab."
 

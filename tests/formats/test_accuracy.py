@@ -96,7 +96,7 @@ def test_codes_and_outputs_match_upstream(name, golden):
         actual, expected = layer.tensors[ours], vectors[f"{name}.{theirs}"]
         torch.testing.assert_close(actual, expected, rtol=1e-6 * actual.is_floating_point(), atol=0)
     if f"{name}.int8" in vectors:
-        operand = BY_NAME[name].codec.operand(layer.tensors, (32, 256))
+        operand = BY_NAME[name].codec.matrix(layer.tensors, 256).values()
         assert torch.equal(operand, vectors[f"{name}.int8"])
     if f"{name}.y" in vectors:
         torch.testing.assert_close(layer(vectors["x"]), vectors[f"{name}.y"], rtol=2**-7, atol=0)

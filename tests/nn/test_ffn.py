@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 
 import narrowlab as nl
+from narrowlab.ops.dispatch import trace
 from support import dense, error, quantized, tokens
 
 K, H, N = 256, 384, 48
@@ -140,11 +141,11 @@ def test_a_graph_of_chained_calls_replays_on_new_input(format):
 
 
 @pytest.mark.gpu
-def test_a_few_tokens_take_two_launches_and_no_allocation(monkeypatch):
-    from narrowlab.bench.memory import extra_peak_bytes
-    from narrowlab.runtime.launch import Kernel
-
+def test_a_few_tokens_take_two_launches_and_no_allocation():
     ffn, x = nl.QuantFFN(*layers(device="cuda")), tokens(4, K, device="cuda")
-    buffers, launches = (x.new_empty(4, N), x.new_empty(4, H)), []
-    monkeypatch.setattr(Kernel, "launch", lambda *arguments: launches.append(arguments))
-    assert extra_peak_bytes(lambda: ffn(x, *buffers), x.device) == 0 and len(launches) == 2
+    buffers = x.new_empty(4, N), x.new_empty(4, H)
+    ffn(x, *buffers)
+    with trace(keep_runs=True) as ran:
+        ffn(x, *buffers)
+    ((plan, _),) = ran.runs
+    assert [type(step).__name__ for step in plan.steps] == ["Launch", "Launch", "MarkWritten"]

@@ -179,7 +179,7 @@ class TestGpuOnly:
     def test_the_gpu_and_the_cpu_agree(self, layer, x):
         on_gpu = layer(x)
         assert error(on_gpu, layer.cpu()(x.cpu())) < 2**-7
-        with pytest.raises(RuntimeError, match="input is on cuda:0 but the layer is on cpu"):
+        with pytest.raises(RuntimeError, match="is on cpu, but input is on cuda:0"):
             layer(x)
 
 

@@ -1,14 +1,16 @@
 import warnings
+from collections import OrderedDict
 
 import pytest
 import torch
 
-from narrowlab.ops import codebook, weight_only
+from narrowlab.ops import codebook, entry, weight_only
 from narrowlab.ops.codebook import CodebookWeight, cpu
 from narrowlab.ops.codebook.public import matmul_packed_weight, pack_indices, unpack_indices
-from narrowlab.ops.dispatch import FallbackWarning, NotApplicable, _warn_of_cpu, trace
+from narrowlab.ops.dispatch import FallbackWarning, NotApplicable, _warn_once, trace
+from narrowlab.ops.matrix import Matrix
 from narrowlab.runtime import cpp
-from support import dense, error, quantized, tokens
+from support import dense, error, needs_hopper, quantized, tokens
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 WIDTHS = range(1, 9)
@@ -67,7 +69,7 @@ def test_the_reference_and_the_cpu_kernels_are_exact_on_any_shape(bits, native):
         for impl in (native, "reference"):
             y = matmul(x, weight, bias=bias, impl=impl)
             assert error(y, x.double() @ exact.T + bias) < 1e-6
-            assert torch.equal(codebook.decode(torch.empty(n, k), weight, impl=impl), exact.float())
+            assert torch.equal(codebook.decode(weight, FP32, impl=impl), exact.float())
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
@@ -77,10 +79,7 @@ def test_the_cpu_kernel_rounds_as_torch_does(dtype, native):
         [1 + 2**-8, 1 + 3 * 2**-8, 3.4e38, 1e-40, -torch.inf, torch.nan]
     )
     weight.norms[:20] = 1
-    ours, torchs = (
-        codebook.decode(torch.empty(40, 100, dtype=dtype), weight, impl=impl)
-        for impl in (native, "reference")
-    )
+    ours, torchs = (codebook.decode(weight, dtype, impl=impl) for impl in (native, "reference"))
     torch.testing.assert_close(ours, torchs, rtol=0, atol=0, equal_nan=True)
 
 
@@ -101,7 +100,7 @@ def test_the_weight_only_formats_run_on_the_cpu_kernel(bits, native):
     for m, k, n, activation in [(1, 1072, 130, None), (5, 48, 260, "swiglu")]:
         sizes = torch.rand(n, k // 16).repeat_interleave(16, 1)  # so that a misplaced scale shows
         weight = weight_only.quantize(torch.randn(n, k) * sizes, bits)
-        arguments = torch.randn(m, k), weight, torch.randn(n), activation, None
+        arguments = torch.randn(m, k), weight, torch.randn(n), activation
         ys = (weight_only.linear(*arguments, impl=impl) for impl in (native, "reference"))
         assert error(*ys) < 1e-5
 
@@ -117,8 +116,9 @@ def test_many_bf16_rows_go_to_amx():
 def test_without_a_compiler_the_references_run_after_one_notice(monkeypatch):
     (weight, exact), x = irregular(4, 8, 256), tokens(2, 256)
     monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(entry, "plans", OrderedDict())
     cpu._kernel.cache_clear()
-    _warn_of_cpu.cache_clear()
+    _warn_once.cache_clear()
     try:
         with warnings.catch_warnings(record=True) as notices, trace() as ran:
             warnings.simplefilter("always")
@@ -189,7 +189,7 @@ W, X = irregular(3, 64, 64)[0], tokens(2, 64)
         (lambda: matmul(X, W, out_features=-64, in_features=-64), "out_features must be from 1"),
         (lambda: matmul(X[:, :32], W), r"shape \(\.\.\., 64\)"),
         (lambda: matmul(X.double(), W), "x must be .* or torch.float32, not torch.float64"),
-        (lambda: matmul(X.to("meta"), W), "on cpu, not .* on meta"),
+        (lambda: matmul(X.to("meta"), W), "packed is on cpu, but x is on meta"),
         (lambda: matmul(X, W, bias=X[0, 1:]), r"bias .* shape \(64,\)"),
         (lambda: matmul(X, W, out=X), "out must not overlap x"),
         (lambda: matmul(X, W, impl="mma"), "needs an NVIDIA GPU"),
@@ -216,7 +216,7 @@ def with_levels(weight):
 def test_int8_products_equal_the_reference(bits, m, k, n, device):
     weight = with_levels(irregular(bits, n, k, device)[0])
     codes = torch.randint(-127, 128, (m, k), dtype=torch.int8, device=device)
-    arguments = codes, torch.rand(m, device=device), weight, None, FP32
+    arguments = Matrix("int8", k, codes, torch.rand(m, device=device)), weight, None, FP32
     expected = codebook.linear_int8(*arguments, impl="reference")
     assert torch.equal(codebook.linear_int8(*arguments), expected)
     if device.type == "cuda":
@@ -230,7 +230,7 @@ class TestCuda:
         for n, k, dtype in [(37, 1061, BF16), (5, 3, FP32), (130, 256, FP16)]:
             weight, exact = irregular(bits, n, k, "cuda")
             guarded = exact.new_full((n * k + 16,), torch.nan, dtype=dtype)
-            decoded = codebook.decode(guarded[8:-8].view(n, k), weight, impl="cuda")
+            decoded = codebook.decode(weight, dtype, impl="cuda", out=guarded[8:-8].view(n, k))
             assert torch.equal(decoded, exact.float().to(dtype))
             assert guarded[:8].isnan().all() and guarded[-8:].isnan().all()
 
@@ -243,6 +243,7 @@ class TestCuda:
             ("mma", 13, 1056, 37, BF16),
             ("mma", 70, 3072, 1100, BF16),
             ("wgmma", 1, 128, 4, FP16),
+            ("wgmma", 640, 256, 3072, BF16),
             ("wgmma", 500, 2944, 3072, BF16),
             ("wgmma", 1000, 1408, 4100, BF16),
             ("simt", 1, 1061, 37, FP32),
@@ -252,8 +253,10 @@ class TestCuda:
     )
     def test_kernels_are_right_and_write_only_their_output(self, bits, impl, m, k, n, dtype):
         weight, exact = irregular(bits, n, k, "cuda")
-        if impl == "wgmma" and (bits > 4 or torch.cuda.get_device_capability() != (9, 0)):
-            pytest.skip("wgmma needs a Hopper GPU, and takes up to 4 bits")
+        if impl == "wgmma":
+            needs_hopper()
+            if bits > 4:
+                pytest.skip("wgmma takes up to 4 bits")
         x, bias = tokens(m, k, device="cuda", dtype=dtype), tokens(n, device="cuda", dtype=dtype)
         guarded = x.new_full((m + 2, n), torch.nan)
         y = matmul(x, weight, bias=bias, impl=impl, out=guarded[1:-1])

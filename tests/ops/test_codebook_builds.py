@@ -1,4 +1,4 @@
-"""The codebook's native code: built for every GPU, and run under AddressSanitizer on the CPU."""
+"""The codebook's CPU kernel, under AddressSanitizer, and how it is built."""
 
 import os
 import subprocess
@@ -6,31 +6,9 @@ import subprocess
 import pytest
 import torch
 
-from narrowlab.ops.codebook import cuda
-from narrowlab.ops.shuffle import cuda as shuffle
-from narrowlab.runtime import cpp, nvrtc
+from narrowlab.runtime import cpp
+from narrowlab.runtime.binaries import Unavailable
 from support import ROOT
-
-BF16, FP16, FP32, INT8 = torch.bfloat16, torch.float16, torch.float32, torch.int8
-
-
-@pytest.mark.skipif(bool(nvrtc.why_unavailable()), reason="needs NVRTC")
-@pytest.mark.parametrize("capability", [(8, 0), (8, 9), (9, 0), (10, 0), (12, 0)])
-def test_every_kernel_compiles_for_every_architecture(capability):
-    cases = [
-        (cuda.plan_mma, 8, 7, FP16, FP16),
-        (cuda.plan_mma, 32, 3, INT8, FP32),
-        (cuda.plan_simt, 1, 5, FP32, FP32),
-        (cuda.plan_decode, 0, 4, BF16, BF16),
-    ]
-    cases += [(cuda.plan_wgmma, m, 4, BF16, BF16) for m in (112, 256) if capability == (9, 0)]
-    plans = [
-        planner(cuda.Problem(bits, 1000, 1024, x, y, BF16, FP32), tokens, 132)[:2]
-        for planner, tokens, bits, x, y in cases
-    ]
-    for source, defines in (*plans, ("shuffle", shuffle.plan(3072, BF16, True, 99 << 10).defines)):
-        binary = nvrtc.cubin(source, defines, capability)
-        assert binary.startswith(b"\x7fELF") and source.encode() in binary
 
 
 @pytest.mark.parametrize("instruction_set", cpp.instruction_sets())
@@ -60,5 +38,5 @@ def test_the_instruction_set_follows_torchs(monkeypatch):
 
 def test_a_compiler_that_fails_is_named(monkeypatch):
     monkeypatch.setenv("CXX", "false")
-    with pytest.raises(cpp.Unavailable, match=r"compiler false \(exit status 1\)"):
+    with pytest.raises(Unavailable, match=r"compiler false \(exit status 1\)"):
         cpp.library("codebook_cpu", "portable")

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from narrowlab.numerics import packing
-from narrowlab.ops import decode
+from narrowlab.ops.matrix import Matrix
+from narrowlab.ops.scaled_gemm import decode
 
 pytestmark = pytest.mark.gpu
 
@@ -11,30 +12,39 @@ def random_bytes(*shape, below=256):
     return torch.randint(0, below, shape, dtype=torch.uint8, device="cuda")
 
 
-def agree(op, *arguments):
-    expected, impls = op(*arguments, impl="reference"), ["auto", "triton"]
-    return all(torch.equal(op(*arguments, impl=impl), expected) for impl in impls)
+def matrix(encoding, k, codes, **parts):
+    return Matrix(encoding, k, codes, torch.rand(len(codes), device="cuda"), **parts)
+
+
+def assert_exact(op, *arguments, impls=("auto", "triton")):
+    expected = op(*arguments, impl="reference")
+    for impl in impls:
+        actual = op(*arguments, impl=impl)
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("bits", range(2, 9))
 @pytest.mark.parametrize(("k", "group"), [(48, 16), (1152, 128)])
 def test_integers_unpack_bit_for_bit(bits, k, group):
-    packed = packing.pack_bits(random_bytes(37, k, below=2**bits - 1), bits)
+    codes = packing.pack_bits(random_bytes(37, k, below=2**bits - 1), bits)
     ratios = torch.rand(37, k // group, device="cuda") * 127 / (2 ** (bits - 1) - 1)
-    assert agree(decode.unpack_ints, packed, ratios if bits < 8 else None, bits)
+    packed = matrix("packed", k, codes, ratios=ratios if bits < 8 else None, bits=bits)
+    assert_exact(decode.unpack, packed)
+    assert_exact(decode.dequantize, packed, torch.float32)
 
 
 @pytest.mark.parametrize(("k", "group"), [(48, 16), (1152, 128)])
 def test_trits_unpack_bit_for_bit(k, group):
-    packed = packing.pack_trits(random_bytes(37, k, below=3))
-    assert agree(decode.unpack_trits, packed, torch.rand(37, k // group, device="cuda") * 127, k)
+    codes = packing.pack_trits(random_bytes(37, k, below=3))
+    ratios = torch.rand(37, k // group, device="cuda") * 127
+    assert_exact(decode.unpack, matrix("ternary", k, codes, ratios=ratios, bits=2), impls=["cuda"])
 
 
-def test_nvfp4_unpacks_bit_for_bit():
-    assert agree(decode.unpack_nvfp4, random_bytes(37, 584), random_bytes(37, 73, below=127))
-
-
-@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.bfloat16])
-def test_rows_scale_bit_for_bit(dtype):
-    operand, scales = random_bytes(37, 1168, below=127).to(dtype), torch.rand(37, device="cuda")
-    assert agree(decode.scale_rows, operand, scales, torch.bfloat16)
+@pytest.mark.parametrize("encoding", ["int8", "e4m3", "e5m2", "nvfp4"])
+def test_every_code_widens_and_scales_bit_for_bit(encoding):
+    codes = random_bytes(37, 1168).view(torch.int8 if encoding == "int8" else torch.uint8)
+    stored = matrix(encoding, 1168, codes)
+    if encoding == "nvfp4":
+        stored = stored._replace(k=2336, block_scales=random_bytes(37, 146, below=127))
+    assert_exact(decode.widen, stored)
+    assert_exact(decode.dequantize, stored, torch.bfloat16)

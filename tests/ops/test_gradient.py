@@ -3,8 +3,9 @@ import torch
 
 import narrowlab as nl
 from narrowlab.bench.layers import input_gradient
-from narrowlab.ops.gradient import float_gradient, int8_gradient
-from support import dense, error, quantized, tokens
+from narrowlab.ops.matrix import Matrix
+from narrowlab.ops.scaled_gemm.gradient import float_gradient, int8_gradient
+from support import dense, error, needs_hopper, quantized, tokens
 
 
 @pytest.mark.parametrize("name", ["convrot8", "convrotint4"])
@@ -33,8 +34,10 @@ def test_kernels_agree_with_the_references(m, n, k, rotation, dtype):
     codes = torch.randint(-127, 128, (n, k), dtype=torch.int8, device="cuda")
     scales = (0.5 + torch.rand(n, device="cuda")) / 1000
     codes[3], scales[3] = 0, 1
-    arguments = tokens(m, n, device="cuda", dtype=dtype), codes, scales, rotation
+    arguments = tokens(m, n, device="cuda", dtype=dtype), Matrix("int8", k, codes, scales), rotation
     for op, impl, tolerance in [(float_gradient, "cuda", 2**-7), (int8_gradient, "wgmma", 5e-4)]:
         expected = op(*arguments, impl="reference")
-        assert error(op(*arguments, impl=impl), expected) < tolerance
         assert error(op(*arguments, impl="steps"), expected) < tolerance
+        if impl == "wgmma":
+            needs_hopper()
+        assert error(op(*arguments, impl=impl), expected) < tolerance

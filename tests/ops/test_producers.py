@@ -141,7 +141,7 @@ def test_a_nan_stays_visible_and_in_its_row(device, out_format):
 def test_old_contents_of_out_are_all_overwritten(device, out_format, shape):
     x = tokens(*shape, device=device)
     expected, out = (nl.ops.adaln(x, out_format=out_format) for _ in range(2))
-    for _ in range(2):  # the second call takes the shortcut
+    for _ in range(2):  # the second call reuses the plan
         for part in parts(out):
             part.view(-1).view(torch.uint8).fill_(0x7F)
         assert nl.ops.adaln(x, out_format=out_format, out=out) is out and same(out, expected)
@@ -202,7 +202,7 @@ X, TEMB, TABLE = torch.ones(4, 40).bfloat16(), torch.ones(4, 6, 40), torch.ones(
         ({"scale": TABLE}, ValueError, r"\(6, 40\) does not fit x of shape \(4, 40\)"),
         ({"shift": [1.0]}, TypeError, "shift must be a tensor"),
         ({"weight": TABLE.to("meta")[0]}, ValueError, "weight is on meta"),
-        ({"inv_s": TABLE}, ValueError, r"inv_s must have shape \(40,\)"),
+        ({"inv_s": TABLE}, ValueError, r"inv_s must be .* of shape \(40,\)"),
         ({"norm": "batch"}, ValueError, "layer"),
         ({"eps": -1}, ValueError, "eps"),
         ({"out_format": "fp9"}, ValueError, "did you mean 'fp8'"),
@@ -243,7 +243,7 @@ def test_a_mismatch_between_producer_and_layer_raises():
     made = nl.ops.adaln(tokens(4, 256), out_format="convrot8")
     for layer, given, message in [
         (nl.quantize(dense(), "w8a8fp8"), made, "takes fp8 .* made rotated_int8"),
-        (nl.quantize(dense(512), "convrot8"), made, "width 512 .* width 256"),
+        (nl.quantize(dense(512), "convrot8"), made, "width 512, .* width 256"),
         (nl.quantize(dense(), "w4a16"), made, "takes only floats"),
         (nl.quantize(dense(), "convrot8+rotation=64"), made, "takes only floats"),
         (nl.quantize(dense(), "convrot8"), made._replace(scales=made.scales[:2]), "scales"),

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from narrowlab.ops.residual import gated_residual, op
+from narrowlab.ops.dispatch import trace
+from narrowlab.ops.elementwise.residual import gated_residual, op
 from support import error, tokens
 
 
@@ -23,11 +24,12 @@ def test_it_matches_float64(shape, gate_shape, dtype, device):
     gate = gate_shape and tokens(*gate_shape, 2, shape[2], device=device, dtype=dtype)[:, :, 1]
     wide = branch.double()
     normed = wide * (wide.square().mean(-1, keepdim=True) + 1e-5).rsqrt() * weight
-    y = gated_residual(x, branch, weight, gate, 1e-5)
+    with trace() as ran:
+        y = gated_residual(x, branch, weight, gate, 1e-5)
     assert y.shape == shape and y.dtype == dtype and y.is_contiguous()
     expected = x + (normed if gate is None else gate * normed)
     assert not y.numel() or error(y, expected) < torch.finfo(dtype).eps * 2
-    assert op.choose(x, branch, weight, gate, 1e-5).name == ("triton" if x.is_cuda else "reference")
+    assert not y.numel() or ran.chosen[op.name].name == ("triton" if x.is_cuda else "reference")
 
 
 @pytest.mark.parametrize("gate_rows", [0, 1, 5])
@@ -50,15 +52,3 @@ def test_the_last_tokens_of_a_huge_input_are_right():
     many = x.repeat(1, 2**31 // 3840 + 2, 1)
     y = gated_residual(many, many, weight, x, 1e-5)
     assert torch.equal(y[:, -1:], gated_residual(x, x, weight, x, 1e-5))
-
-
-@pytest.mark.parametrize("architecture", [80, 90, 120])
-def test_the_kernel_compiles(architecture):
-    pytest.importorskip("triton")
-    from cross_compile import compiled_for
-    from narrowlab.ops.residual import triton_rows
-
-    x = tokens(1, 2, 3840)
-    with compiled_for(architecture) as kernels:
-        triton_rows.gated_residual(x, x, x[0, 0], x, 1e-5)
-    assert "st.global.v4" in kernels[0].asm["ptx"]

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from narrowlab.ops.rope import norm_rope, op
+from narrowlab.ops.dispatch import trace
+from narrowlab.ops.elementwise.rope import norm_rope, op
 from support import error, tokens
 
 
@@ -26,19 +27,27 @@ def test_it_matches_float64(shape, dtype, device):
     x[:, :1, 0] = 0
     normed = x.double() * (x.double().square().mean(-1, keepdim=True) + 1e-5).rsqrt() * weight
     turned = torch.complex(normed[..., ::2], normed[..., 1::2]) * turns[:, :, None]
-    y = norm_rope(x.transpose(1, 2).contiguous().transpose(1, 2), weight, turns, 1e-5)
+    with trace() as ran:
+        y = norm_rope(x.transpose(1, 2).contiguous().transpose(1, 2), weight, turns, 1e-5)
     assert y.shape == shape and y.dtype == dtype and y.is_contiguous() and not y[:, :1, 0].any()
     assert (
         not y.numel()
         or error(y, torch.view_as_real(turned).flatten(3)) < torch.finfo(dtype).eps * 2
     )
-    assert op.choose(x, weight, turns, 1e-5).name == ("triton" if x.is_cuda else "reference")
+    assert not y.numel() or ran.chosen[op.name].name == ("triton" if x.is_cuda else "reference")
 
 
 def test_a_repeated_call_reads_its_own_arguments(device):
     for _ in range(3):
         arguments = *problem((2, 5, 3, 64), torch.bfloat16, device), 1e-5
         assert torch.equal(norm_rope(*arguments), op(*arguments))
+
+
+def test_a_conjugated_table_turns_the_other_way(device):
+    x, weight, turns = problem((1, 4, 2, 8), torch.float32, device)
+    norm_rope(x, weight, turns, 1e-5)
+    expected = op.reference(x, weight, turns.conj(), 1e-5)
+    torch.testing.assert_close(norm_rope(x, weight, turns.conj(), 1e-5), expected)
 
 
 def test_a_table_for_other_tokens_is_refused():
@@ -53,14 +62,3 @@ def test_the_last_tokens_of_a_huge_input_are_right():
     count = 2**31 // x.numel() + 2
     y = norm_rope(x.repeat(1, count, 1, 1), weight, turns.repeat(1, count, 1), 1e-5)
     assert torch.equal(y[:, -1:], norm_rope(x, weight, turns, 1e-5))
-
-
-@pytest.mark.parametrize("architecture", [80, 90, 120])
-def test_the_kernel_compiles(architecture):
-    pytest.importorskip("triton")
-    from cross_compile import compiled_for
-    from narrowlab.ops.rope import triton_heads
-
-    with compiled_for(architecture) as kernels:
-        triton_heads.norm_rope(*problem((1, 2, 30, 128), torch.bfloat16, "cpu"), 1e-5)
-    assert "st.global.v4" in kernels[0].asm["ptx"]

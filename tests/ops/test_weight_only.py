@@ -67,7 +67,7 @@ W4, X = packed(64, 64, "w4a16"), tokens(2, 64)
         (lambda ops: ops.quantize_weight(X / 0), "NaN or infinity"),
         (lambda ops: ops.quantize_weight(X, "w4"), "the choices are w4a16|did you mean"),
         (lambda ops: ops.weight_only_linear(X[:, :32], W4), r"shape \(\.\.\., 64\)"),
-        (lambda ops: ops.weight_only_linear(X.to("meta"), W4), "on cpu, not .* on meta"),
+        (lambda ops: ops.weight_only_linear(X.to("meta"), W4), "codes is on cpu, but x is on meta"),
         (lambda ops: ops.weight_only_linear(X, W4, X[0].float()), "bias must be torch.bfloat16"),
         (lambda ops: ops.weight_only_linear(X, W4, out=X), "out must not overlap x"),
         (lambda ops: ops.weight_only_linear(X, W4, out=tokens(64, 2).T), "out must be contiguous"),
@@ -119,8 +119,8 @@ def test_kernels_agree_with_the_reference_and_write_only_their_output(
     x, bias = tokens(m, k, device="cuda", dtype=dtype), tokens(rows, device="cuda", dtype=dtype)
     arguments = x, packed(rows, k, format, "cuda"), bias, activation
     guarded = x.new_full((m + 2, n), torch.nan)
-    y = weight_only.linear(*arguments, guarded[1:-1], impl=impl)
-    expected = weight_only.linear(*arguments, None, impl="reference")
+    y = weight_only.linear(*arguments, impl=impl, out=guarded[1:-1])
+    expected = weight_only.linear(*arguments, impl="reference")
     assert error(y, expected) < (2**-7 if impl == "decoded" else 1e-3)
     assert guarded[0].isnan().all() and guarded[-1].isnan().all()
 

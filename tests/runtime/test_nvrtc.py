@@ -1,14 +1,19 @@
-"""The CUDA kernels compile, with no GPU, and the cache can be trusted."""
+"""Compiling needs no GPU, and the cache can be trusted."""
 
 import pytest
 import torch
 
-from narrowlab.ops.weight_only import cuda
 from narrowlab.runtime import nvrtc
+from narrowlab.runtime.binaries import Unavailable
+from narrowlab.runtime.device import HOPPER
+from narrowlab.runtime.target import Target
 
 pytestmark = pytest.mark.skipif(bool(nvrtc.why_unavailable()), reason="needs NVRTC")
 
-PLAN = cuda.plan_simt(cuda.Problem(8, 64, 64, None, torch.bfloat16), 1, 132)
+
+def binary(defines=(("BF16", 1),), argument_bytes=40):
+    target = Target(torch.device("cuda", 0), HOPPER, HOPPER)
+    return nvrtc.binary("int8_transpose", dict(defines), target, argument_bytes)
 
 
 @pytest.fixture(autouse=True)
@@ -17,37 +22,42 @@ def cache(tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.parametrize("capability", [(8, 0), (8, 9), (9, 0), (10, 0), (12, 0)])
-def test_every_kernel_compiles_for_every_architecture(capability, cache):
-    for bits, activation, dtype in [
-        (4, "swiglu", torch.bfloat16),
-        (4, None, torch.float16),
-        (8, "gelu", torch.bfloat16),
-    ]:
-        problem = cuda.Problem(bits, 1000, 11008, activation, dtype)
-        plans = [cuda.plan_mma(problem, tokens, 132) for tokens in (2, 8, 32)]
-        for plan in (*plans, cuda.plan_simt(problem, 2, 132), cuda.plan_decode(problem, 0, 132)):
-            binary = nvrtc.cubin(plan.source, plan.defines, capability)
-            assert binary.startswith(b"\x7fELF") and plan.source.encode() in binary
-    assert len(list(cache.iterdir())) == 15
-
-
 def test_the_cache_is_used_unless_it_is_damaged(cache, monkeypatch):
-    expected = nvrtc.cubin(PLAN.source, PLAN.defines, (9, 0))
+    expected = binary()
     (path,) = cache.iterdir()
     path.write_bytes(path.read_bytes()[:-100])
-    assert nvrtc.cubin(PLAN.source, PLAN.defines, (9, 0)) == expected
+    assert binary() == expected
     monkeypatch.setattr(nvrtc, "_compile", None)
-    assert nvrtc.cubin(PLAN.source, PLAN.defines, (9, 0)) == expected
+    assert binary() == expected
 
 
 def test_a_cache_that_cannot_be_written_costs_a_warning(cache, monkeypatch):
     (cache / "file").touch()
     monkeypatch.setenv("NARROWLAB_CACHE", str(cache / "file" / "below"))
     with pytest.warns(UserWarning, match="set NARROWLAB_CACHE"):
-        assert nvrtc.cubin(PLAN.source, PLAN.defines, (9, 0))
+        assert binary()
 
 
 def test_a_compile_error_shows_the_compilers_log():
-    with pytest.raises(RuntimeError, match=r"weight_only.cuh.*undefined"):
-        nvrtc.cubin(PLAN.source, {"BF16": 1}, (9, 0))
+    with pytest.raises(Unavailable, match=r"half.cuh.*undefined"):
+        binary(defines=())
+
+
+def test_arguments_of_another_size_than_the_kernels_are_refused():
+    with pytest.raises(Unavailable, match="the host packs 48 bytes"):
+        binary(argument_bytes=48)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "real", "chosen"),
+    [
+        ((9, 0), (9, 0), "sm_90a"),
+        ((10, 3), (10, 3), "sm_100"),
+        ((12, 1), (12, 1), "sm_120"),
+        ((13, 0), (13, 0), "compute_120"),
+        ((8, 6), (9, 0), "compute_86"),
+    ],
+)
+def test_a_card_that_nvrtc_does_not_know_gets_code_that_it_can_run(wanted, real, chosen):
+    known_to_12_8 = [75, 80, 86, 87, 89, 90, 100, 101, 120]
+    assert nvrtc.architecture(wanted, real, known_to_12_8) == chosen

@@ -11,7 +11,8 @@ from narrowlab.bench.timing import Call, Clocks
 from narrowlab.numerics import nvfp4
 from narrowlab.numerics.minifloat import encode_e4m3
 from narrowlab.numerics.swizzle import swizzle
-from narrowlab.ops.gemm import scaled_gemm
+from narrowlab.ops.matrix import Matrix
+from narrowlab.ops.scaled_gemm import scaled_gemm
 from narrowlab.runtime.device import ADA, AMPERE, BLACKWELL, cache_bytes, capability
 
 Ceilings = dict[str, float]  # copy_gb_s, and tflops_16, _8 and _4 by operand width where it exists
@@ -79,8 +80,9 @@ def _int8(x: Tensor) -> Tensor:
 
 
 def _ours(a: Tensor, b: Tensor) -> Call:
-    a_scales, b_scales = (torch.ones(len(rows), device=a.device) for rows in (a, b))
-    return partial(scaled_gemm, a, a_scales, b, b_scales, None, torch.bfloat16)
+    ones = torch.ones(len(a) + len(b), device=a.device).split([len(a), len(b)])
+    kind = Matrix("int8" if a.dtype == torch.int8 else "e4m3", a.shape[1], a, ones[0])
+    return partial(scaled_gemm, kind, kind._replace(codes=b, scales=ones[1]), None, torch.bfloat16)
 
 
 def fp4_product(a: Tensor, b: Tensor) -> Callable[[], Tensor]:

@@ -4,14 +4,14 @@ import types
 from collections.abc import Callable
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from narrowlab.ops import entry
 from narrowlab.ops.dispatch import trace
-from narrowlab.runtime.launch import Kernel
+from narrowlab.runtime.plan import Launch
 
 Forward = Callable[[nn.Module, Tensor], Tensor]
 
@@ -42,15 +42,14 @@ class Products(TorchDispatchMode):
 
 def launches_of(call: Callable[[], object]) -> list[partial[None]]:
     """Runs `call`. Each CUDA kernel of ours that it launched can then be launched again, bare."""
-    launch, launches = Kernel.launch, []
-
-    def recorded(*arguments: Any) -> None:
-        launches.append(partial(launch, *arguments))
-        launch(*arguments)
-
-    with patch.object(Kernel, "launch", recorded), trace():  # a traced call takes no shortcut
+    with trace(keep_runs=True) as ran:
         call()
-    return launches
+    return [
+        partial(entry.launcher.run, plan._replace(steps=(step,), result=len), slots)
+        for plan, slots in ran.runs or ()
+        for step in plan.steps
+        if type(step) is Launch
+    ]
 
 
 def eager(module: nn.Module, x: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from narrowlab.ops.shortcuts import Launched
-from narrowlab.ops.tokens import Tokens
+from narrowlab.ops.matrix import Matrix
+from narrowlab.runtime.builder import PlanBuilder
 
 Tensors = dict[str, Tensor]
 Shape = tuple[int, int]  # of a weight: (N, K)
@@ -32,7 +32,6 @@ class Format(ABC):
 
     name: str
     k_multiple = 1  # a layer pads its weight and its inputs to this
-    relaunches = False  # whether `relaunch` is worth asking
 
     @property
     def handle(self) -> str:
@@ -80,6 +79,10 @@ class Format(ABC):
         """What `quantize` returns for this shape, where that is known beforehand."""
         return None
 
+    def extras(self, shape: Shape) -> Layout:
+        """What a layer from another library's file may hold beyond `layout`."""
+        return {}
+
     @abstractmethod
     def quantize(self, weight: Tensor) -> Tensors: ...
 
@@ -92,28 +95,41 @@ class Format(ABC):
         weight = self.dequantize(tensors, shape).to(x.dtype)
         return functional.linear(x, weight, None if bias is None else bias.to(x.dtype))
 
+    def plan_linear(
+        self, plan: PlanBuilder, x: Tensor, tensors: Tensors, bias: Tensor | None, shape: Shape
+    ) -> Tensor:
+        """The steps of `linear`. A format with kernels has ops plan them instead."""
+        y = plan.empty((x.shape[0], shape[0]), x.dtype)
+        return plan.call(self.linear, plan.dense(x), tensors, bias, shape, into=y)
+
     def input_format(self, tensors: Tensors, shape: Shape) -> str | None:
-        """The format of the `Activations` that `multiply` takes, if it takes any."""
+        """The format of the `Activations` that `plan_multiply` takes, if it takes any."""
         return None
 
-    def multiply(
-        self, tokens: Tokens, tensors: Tensors, bias: Tensor | None, dtype: torch.dtype
+    def plan_multiply(
+        self,
+        plan: PlanBuilder,
+        x: Matrix,
+        tensors: Tensors,
+        bias: Tensor | None,
+        dtype: torch.dtype,
     ) -> Tensor:
-        """`linear`, for an input that is already in `input_format`."""
+        """The same for an input that is already in `input_format`."""
         raise NotImplementedError(f"{self.name} takes only floats")
 
-    def relaunch(
-        self, x: Tensor, x_scales: Tensor | None, tensors: Tensors, bias: Tensor | None, y: Tensor
-    ) -> Launched | None:
-        """How the product that gave `y` can be repeated, if it can.
-
-        (M, K) `x` is floats, or codes that come with `x_scales`.
-        """
-        return None
-
-    def input_gradient(self, gradient: Tensor, tensors: Tensors, shape: Shape) -> Tensor:
+    def plan_gradient(
+        self, plan: PlanBuilder, gradient: Tensor, tensors: Tensors, shape: Shape
+    ) -> Tensor:
         """The (M, N) `gradient` times W: quantizing activations counts as the identity."""
-        return gradient @ self.dequantize(tensors, shape).to(gradient.dtype)
+        weight = plan.empty(shape, gradient.dtype)
+        plan.call(
+            lambda stored: self.dequantize(stored, shape).to(weight.dtype), tensors, into=weight
+        )
+        return plan_product(plan, gradient, weight)
+
+
+def plan_product(plan: PlanBuilder, x: Tensor, weight: Tensor) -> Tensor:
+    return plan.call(torch.mm, x, weight, into=plan.empty((x.shape[0], weight.shape[1]), x.dtype))
 
 
 class Bfloat16(Format):

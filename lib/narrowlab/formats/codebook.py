@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from narrowlab.formats.base import Format, Layout, Shape, Slot, Tensors
+from narrowlab.formats.base import Format, Layout, Shape, Slot, Tensors, plan_product
 from narrowlab.numerics import lloyd_max, recovery, sylvester
-from narrowlab.ops import codebook, shuffle
+from narrowlab.ops import codebook
 from narrowlab.ops.codebook import CodebookWeight
-from narrowlab.ops.shuffle.reference import SMALLEST_NORM
+from narrowlab.ops.codebook.reference import SMALLEST_NORM
+from narrowlab.runtime.builder import PlanBuilder
 
 
 def encode_rows(rows: Tensor, norms: Tensor, bits: int) -> tuple[Tensor, Tensor]:
@@ -74,15 +75,27 @@ class Codebook(Format):
         } | table
 
     def dequantize(self, tensors: Tensors, shape: Shape) -> Tensor:
-        return sylvester.unrotate(self._decode(tensors, shape, torch.float32), *_basis(tensors))
+        rotated = _decode(self.weight(tensors, shape), torch.float32)
+        return sylvester.unrotate(rotated, *_basis(tensors))
 
-    def linear(self, x: Tensor, tensors: Tensors, bias: Tensor | None, shape: Shape) -> Tensor:
-        rotated = shuffle.rotate(x, *_basis(tensors))
-        return codebook.linear(rotated, self.weight(tensors, shape), _narrow(bias), None)
+    def plan_linear(
+        self, plan: PlanBuilder, x: Tensor, tensors: Tensors, bias: Tensor | None, shape: Shape
+    ) -> Tensor:
+        rotated = codebook.rotate.plan(plan, x, *_basis(tensors))
+        return codebook.linear.plan(plan, rotated, self.weight(tensors, shape), bias)
 
-    def input_gradient(self, gradient: Tensor, tensors: Tensors, shape: Shape) -> Tensor:
-        rotated = gradient @ self._decode(tensors, shape, gradient.dtype)
-        return shuffle.unrotate(rotated, *_basis(tensors))
+    def plan_gradient(
+        self, plan: PlanBuilder, gradient: Tensor, tensors: Tensors, shape: Shape
+    ) -> Tensor:
+        weight = plan.empty(shape, gradient.dtype)
+        plan.call(_decode, self.weight(tensors, shape), weight.dtype, into=weight)
+        rotated = plan_product(plan, gradient, weight)
+        return plan.call(
+            codebook.unrotate,
+            rotated,
+            *_basis(tensors),
+            into=plan.empty(rotated.shape, rotated.dtype),
+        )
 
     def weight(self, tensors: Tensors, shape: Shape) -> CodebookWeight:
         """In the rotated basis."""
@@ -94,12 +107,6 @@ class Codebook(Format):
     def _table(self, k: int) -> Tensors:
         return {"centroids": _floats(lloyd_max.codebook(self.bits, k).centroids)}
 
-    def _decode(self, tensors: Tensors, shape: Shape, dtype: torch.dtype) -> Tensor:
-        weight = self.weight(tensors, shape)
-        if weight.step is not None:
-            weight = weight._replace(centroids=weight.centroids * weight.step, step=None)
-        return codebook.decode(weight.norms.new_empty(shape, dtype=dtype), weight)
-
 
 @dataclass(frozen=True)
 class CodebookA4(Codebook):
@@ -109,10 +116,11 @@ class CodebookA4(Codebook):
     def operand_bits(self) -> int:
         return 8
 
-    def linear(self, x: Tensor, tensors: Tensors, bias: Tensor | None, shape: Shape) -> Tensor:
-        weight = self.weight(tensors, shape)
-        codes, scales = shuffle.quantize(x, *_basis(tensors))
-        return codebook.linear_int8(codes, scales, weight, _narrow(bias), x.dtype)
+    def plan_linear(
+        self, plan: PlanBuilder, x: Tensor, tensors: Tensors, bias: Tensor | None, shape: Shape
+    ) -> Tensor:
+        tokens = codebook.quantize.plan(plan, x, *_basis(tensors))
+        return codebook.linear_int8.plan(plan, tokens, self.weight(tensors, shape), bias, x.dtype)
 
     def _table(self, k: int) -> Tensors:
         book = lloyd_max.codebook(self.bits, k)
@@ -127,6 +135,7 @@ def _basis(tensors: Tensors) -> tuple[Tensor, Tensor]:
     return tensors["permutation"], tensors["signs"]
 
 
-def _narrow(bias: Tensor | None) -> Tensor | None:
-    """The kernels add the bias in fp32, and read no wider one."""
-    return bias.float() if bias is not None and bias.dtype == torch.float64 else bias
+def _decode(weight: CodebookWeight, dtype: torch.dtype) -> Tensor:
+    if weight.step is not None:
+        weight = weight._replace(centroids=weight.centroids * weight.step, step=None)
+    return codebook.decode(weight, dtype)

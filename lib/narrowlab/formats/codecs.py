@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -10,17 +11,17 @@ from narrowlab.formats.base import Layout, Shape, Slot, Tensors
 from narrowlab.numerics import integers, minifloat, nvfp4, packing, recovery
 from narrowlab.numerics.scales import row_scales
 from narrowlab.numerics.sizes import ceil_div
-from narrowlab.ops.decode import unpack_ints, unpack_nvfp4, unpack_trits
-from narrowlab.ops.decode.reference import TERNARY
+from narrowlab.ops.matrix import INTEGERS, Encoding, Matrix
 
 
 class Codec(ABC):
     """Stores a weight as a GEMM operand, perhaps packed, times one fp32 scale a row."""
 
+    encoding: ClassVar[Encoding]
+
     @property
-    def packing(self) -> int | None:
-        """The `bits` of `packed_gemm`, if the operand is int8."""
-        return None
+    def is_integer(self) -> bool:
+        return self.encoding in INTEGERS
 
     @abstractmethod
     def layout(self, shape: Shape) -> Layout: ...
@@ -29,12 +30,8 @@ class Codec(ABC):
     def encode(self, weight: Tensor) -> Tensors:
         """The stored tensors for an fp32 weight, which is left unchanged."""
 
-    def operand(self, tensors: Tensors, shape: Shape) -> Tensor:
-        """The (N, K) matrix that the tensor cores read: int8, E4M3 as uint8, or bf16."""
-        return tensors["codes"]
-
-    def scales(self, tensors: Tensors) -> Tensor:
-        return tensors["scales"]
+    def matrix(self, tensors: Tensors, k: int) -> Matrix:
+        return Matrix(self.encoding, k, tensors["codes"], tensors["scales"])
 
 
 class RowCodec(Codec):
@@ -53,7 +50,7 @@ def _rows(n: int, code_bytes: int, dtype: torch.dtype = torch.uint8) -> Layout:
 
 @dataclass(frozen=True)
 class Int8Rows(RowCodec):
-    packing = 8
+    encoding = "int8"
 
     def layout(self, shape: Shape) -> Layout:
         return _rows(*shape, torch.int8)
@@ -65,6 +62,8 @@ class Int8Rows(RowCodec):
 
 @dataclass(frozen=True)
 class E4m3Rows(RowCodec):
+    encoding: ClassVar[Encoding] = "e4m3"
+
     def layout(self, shape: Shape) -> Layout:
         return _rows(*shape)
 
@@ -77,13 +76,12 @@ class E4m3Rows(RowCodec):
 class E5m2Rows(E4m3Rows):
     """Only met in ComfyUI's files."""
 
+    encoding = "e5m2"
+
     def encode_rows(self, rows: Tensor) -> Tensors:
         scales = row_scales(rows, torch.finfo(torch.float8_e5m2).max)
         codes = (rows / scales[:, None]).cpu().to(torch.float8_e5m2).view(torch.uint8)
         return {"codes": codes.to(rows.device), "scales": scales}
-
-    def operand(self, tensors: Tensors, shape: Shape) -> Tensor:
-        return minifloat.decode_e5m2(tensors["codes"]).bfloat16()
 
 
 @dataclass(frozen=True)
@@ -91,10 +89,7 @@ class PackedRows(RowCodec):
     """`bits`-wide integers with one scale a row, which is searched below eight bits."""
 
     bits: int
-
-    @property
-    def packing(self) -> int:
-        return self.bits
+    encoding: ClassVar[Encoding] = "packed"
 
     @property
     def limit(self) -> int:
@@ -111,8 +106,9 @@ class PackedRows(RowCodec):
         codes, scales = quantize(rows, self.limit)
         return {"codes": self.pack(codes), "scales": scales}
 
-    def operand(self, tensors: Tensors, shape: Shape) -> Tensor:
-        return unpack_ints(tensors["codes"], tensors.get("ratios"), self.bits)
+    def matrix(self, tensors: Tensors, k: int) -> Matrix:
+        codes, scales, ratios = tensors["codes"], tensors["scales"], tensors.get("ratios")
+        return Matrix(self.encoding, k, codes, scales, None, ratios, self.bits)
 
 
 @dataclass(frozen=True)
@@ -145,7 +141,7 @@ class Ternary(PackedGroups):
     """The two-bit grid, at five codes a byte."""
 
     bits: int = 2
-    packing = TERNARY
+    encoding = "ternary"
 
     def layout(self, shape: Shape) -> Layout:
         return super().layout(shape) | _rows(shape[0], ceil_div(shape[1], packing.TRITS_PER_BYTE))
@@ -153,13 +149,12 @@ class Ternary(PackedGroups):
     def pack(self, codes: Tensor) -> Tensor:
         return packing.pack_trits((codes + 1).view(torch.uint8))
 
-    def operand(self, tensors: Tensors, shape: Shape) -> Tensor:
-        return unpack_trits(tensors["codes"], tensors["ratios"], shape[1])
-
 
 @dataclass(frozen=True)
 class Nvfp4(Codec):
     """Searched block scales under one scale for the whole tensor."""
+
+    encoding = "nvfp4"
 
     def layout(self, shape: Shape) -> Layout:
         n, k = shape
@@ -173,8 +168,6 @@ class Nvfp4(Codec):
         codes, block_scales, scale = nvfp4.encode_weight(weight)
         return {"codes": codes, "block_scales": block_scales, "scale": scale}
 
-    def operand(self, tensors: Tensors, shape: Shape) -> Tensor:
-        return unpack_nvfp4(tensors["codes"], tensors["block_scales"])
-
-    def scales(self, tensors: Tensors) -> Tensor:
-        return tensors["scale"].repeat(len(tensors["codes"]))
+    def matrix(self, tensors: Tensors, k: int) -> Matrix:
+        codes, blocks = tensors["codes"], tensors["block_scales"]
+        return Matrix("nvfp4", k, codes, tensors["scale"].expand(codes.shape[0]), blocks)

@@ -1,7 +1,6 @@
-"""Our formats: a rotation, a codec for the weight, and a grid for the activations."""
+"""Our formats: a rotation, a codec for the weight, and a type for the activations."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -10,23 +9,20 @@ from torch.nn import functional
 from narrowlab.formats.base import Format, Layout, Shape, Slot, Tensors
 from narrowlab.formats.codecs import Codec
 from narrowlab.numerics import hadamard
-from narrowlab.ops.decode import scale_rows
-from narrowlab.ops.gemm import scaled_gemm
-from narrowlab.ops.gradient import float_gradient, int8_gradient
-from narrowlab.ops.int8_linear import cuda as planned
-from narrowlab.ops.int8_linear import int8_linear
-from narrowlab.ops.nvfp4_gemm import nvfp4_gemm
-from narrowlab.ops.packed_gemm import packed_gemm
-from narrowlab.ops.producers.activations import format_name
-from narrowlab.ops.shortcuts import Launched
-from narrowlab.ops.tokens import Grid, Tokens, quantize_tokens
+from narrowlab.ops.matrix import Matrix
+from narrowlab.ops.quantize import ActivationType, quantize_tokens
+from narrowlab.ops.quantize.activations import format_name
+from narrowlab.ops.scaled_gemm import scaled_gemm
+from narrowlab.ops.scaled_gemm.decode import dequantize, unpacked
+from narrowlab.ops.scaled_gemm.gradient import float_gradient, int8_gradient
+from narrowlab.runtime.builder import PlanBuilder
 
 
 @dataclass(frozen=True)
 class Scaled(Format):
     name: str
     codec: Codec
-    activations: Grid | None  # None leaves them unquantized
+    activations: ActivationType | None  # None leaves them unquantized
     rotation: int | None = None  # the block size; None takes the largest that divides K
     k_multiple: int = 16
     int8_backward: bool = False
@@ -44,10 +40,6 @@ class Scaled(Format):
     def gradient_bits(self) -> int:
         return 8 if self.int8_backward else 16
 
-    @cached_property
-    def relaunches(self) -> bool:  # type: ignore[override]
-        return bool(self.codec.packing and self.activations)
-
     def variant(self, option: str) -> "Scaled":
         """This format with one option changed, as in `rotation=64` or `activations=none`."""
         name, (key, _, value) = f"{self.name}+{option}", option.partition("=")
@@ -57,7 +49,7 @@ class Scaled(Format):
             return replace(self, name=name, activations=None)
         if option == "activations=int8" and self.activations == "int4":
             return replace(self, name=name, activations="int8")
-        if option == "backward=int8" and self.codec.packing:
+        if option == "backward=int8" and self.codec.is_integer:
             return replace(self, name=name, int8_backward=True)
         raise ValueError(f"format {self.name!r} has no option {option!r}")
 
@@ -84,64 +76,52 @@ class Scaled(Format):
         return self.codec.encode(hadamard.rotate(weight.float().contiguous(), block))
 
     def dequantize(self, tensors: Tensors, shape: Shape) -> Tensor:
-        return self._unrotate(self._decode(tensors, shape, torch.float32), tensors)
+        rotated = dequantize(self.codec.matrix(tensors, shape[1]), torch.float32)
+        weight = hadamard.rotate(rotated, self.block_size(shape[1]))
+        return weight.mul_(tensors["gains"]) if "gains" in tensors else weight
 
-    def linear(self, x: Tensor, tensors: Tensors, bias: Tensor | None, shape: Shape) -> Tensor:
-        x, block = _with_gains(x, tensors), self.block_size(shape[1])
-        if self.activations is None:
-            weight = self._decode(tensors, shape, x.dtype)
-            bias = None if bias is None else bias.to(x.dtype)
-            return functional.linear(hadamard.rotate(x, block), weight, bias)
-        if self.codec.packing:
-            return int8_linear(x, self.activations, block, *self._packed(tensors), bias)
-        return self.multiply(quantize_tokens(x, self.activations, block), tensors, bias, x.dtype)
+    def plan_linear(
+        self, plan: PlanBuilder, x: Tensor, tensors: Tensors, bias: Tensor | None, shape: Shape
+    ) -> Tensor:
+        x, block = _with_gains(plan, x, tensors), self.block_size(shape[1])
+        if self.activations:
+            tokens = quantize_tokens.plan(plan, x, self.activations, block)
+            return self.plan_multiply(plan, tokens, tensors, bias, x.dtype)
+        weight = dequantize.plan(plan, self.codec.matrix(tensors, shape[1]), x.dtype)
+        y = plan.empty((x.shape[0], shape[0]), x.dtype)
+        return plan.call(_rotated_linear, x, block, weight, plan.cast(bias, x.dtype), into=y)
 
     def input_format(self, tensors: Tensors, shape: Shape) -> str | None:
         if "gains" in tensors:
             return None
         return format_name(self.activations, self.block_size(shape[1]), shape[1])
 
-    def multiply(
-        self, tokens: Tokens, tensors: Tensors, bias: Tensor | None, dtype: torch.dtype
+    def plan_multiply(
+        self,
+        plan: PlanBuilder,
+        x: Matrix,
+        tensors: Tensors,
+        bias: Tensor | None,
+        dtype: torch.dtype,
     ) -> Tensor:
-        codec, codes = self.codec, tensors["codes"]
-        if codec.packing:
-            return packed_gemm(*tokens[:2], *self._packed(tensors), bias, dtype)
-        scales = codec.scales(tensors)
-        if self.activations == "nvfp4":
-            return nvfp4_gemm(*tokens, codes, scales, tensors["block_scales"], bias, dtype)
-        operand = codec.operand(tensors, (codes.shape[0], tokens.codes.shape[1]))
-        return scaled_gemm(*tokens[:2], operand, scales, bias, dtype)
+        return scaled_gemm.plan(plan, x, self.codec.matrix(tensors, x.k), bias, dtype)
 
-    def relaunch(
-        self, x: Tensor, x_scales: Tensor | None, tensors: Tensors, bias: Tensor | None, y: Tensor
-    ) -> Launched | None:
-        if not (x.is_cuda and self.activations) or tensors.keys() & self.extras((0, 0)):
-            return None
-        block, packed = self.block_size(x.shape[1]), self._packed(tensors)
-        problem = planned.problem_of(x, self.activations, block, *packed, bias)
-        launch = planned.relaunch(problem._replace(dtype=y.dtype), quantizes=x_scales is None)
-        codes, ratios, _, scales = packed
-        return Launched(launch, [x, x_scales, codes, ratios, scales, bias, y]) if launch else None
-
-    def input_gradient(self, gradient: Tensor, tensors: Tensors, shape: Shape) -> Tensor:
-        if not self.codec.packing or gradient.shape[0] == 0:
-            return self._unrotate(gradient @ self._decode(tensors, shape, gradient.dtype), tensors)
-        weight = self.codec.operand(tensors, shape), self.codec.scales(tensors)
+    def plan_gradient(
+        self, plan: PlanBuilder, gradient: Tensor, tensors: Tensors, shape: Shape
+    ) -> Tensor:
+        weight = unpacked(plan, self.codec.matrix(tensors, shape[1]))
         backward = int8_gradient if self.int8_backward else float_gradient
-        return _with_gains(backward(gradient, *weight, self.block_size(shape[1])), tensors)
-
-    def _packed(self, tensors: Tensors) -> tuple[Tensor, Tensor | None, int, Tensor]:
-        """As the int8 ops take an integer weight."""
-        assert self.codec.packing
-        return tensors["codes"], tensors.get("ratios"), self.codec.packing, tensors["scales"]
-
-    def _decode(self, tensors: Tensors, shape: Shape, dtype: torch.dtype) -> Tensor:
-        return scale_rows(self.codec.operand(tensors, shape), self.codec.scales(tensors), dtype)
-
-    def _unrotate(self, rows: Tensor, tensors: Tensors) -> Tensor:
-        return _with_gains(hadamard.rotate(rows, self.block_size(rows.shape[1])), tensors)
+        return _with_gains(
+            plan, backward.plan(plan, gradient, weight, self.block_size(shape[1])), tensors
+        )
 
 
-def _with_gains(rows: Tensor, tensors: Tensors) -> Tensor:
-    return (rows * tensors["gains"]).to(rows.dtype) if "gains" in tensors else rows
+def _rotated_linear(x: Tensor, block: int, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return functional.linear(hadamard.rotate(x, block), weight, bias)
+
+
+def _with_gains(plan: PlanBuilder, rows: Tensor, tensors: Tensors) -> Tensor:
+    if "gains" not in tensors:
+        return rows
+    scaled = plan.empty(rows.shape, rows.dtype)
+    return plan.call(lambda x, gains: (x * gains).to(x.dtype), rows, tensors["gains"], into=scaled)

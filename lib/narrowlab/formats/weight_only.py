@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from narrowlab.formats.base import Format, Layout, Shape, Slot, Tensors
+from narrowlab.formats.base import Format, Layout, Shape, Slot, Tensors, plan_product
 from narrowlab.ops import weight_only
 from narrowlab.ops.weight_only import PackedWeight, public
+from narrowlab.runtime.builder import PlanBuilder
 
 
 def packed(tensors: Tensors) -> PackedWeight:
@@ -28,11 +29,15 @@ class WeightOnly(Format):
         return {key: tensor for key, tensor in parts.items() if tensor is not None}
 
     def dequantize(self, tensors: Tensors, shape: Shape) -> Tensor:
-        return weight_only.dequantize(*packed(tensors), torch.float32)
+        return weight_only.dequantize(packed(tensors), torch.float32)
 
-    def linear(self, x: Tensor, tensors: Tensors, bias: Tensor | None, shape: Shape) -> Tensor:
-        bias = None if bias is None else bias.to(x.dtype)
-        return weight_only.linear(x, packed(tensors), bias, None, None)
+    def plan_linear(
+        self, plan: PlanBuilder, x: Tensor, tensors: Tensors, bias: Tensor | None, shape: Shape
+    ) -> Tensor:
+        return weight_only.linear.plan(plan, x, packed(tensors), plan.cast(bias, x.dtype), None)
 
-    def input_gradient(self, gradient: Tensor, tensors: Tensors, shape: Shape) -> Tensor:
-        return gradient @ weight_only.dequantize(*packed(tensors), gradient.dtype)
+    def plan_gradient(
+        self, plan: PlanBuilder, gradient: Tensor, tensors: Tensors, shape: Shape
+    ) -> Tensor:
+        weight = weight_only.dequantize.plan(plan, packed(tensors), gradient.dtype)
+        return plan_product(plan, gradient, weight)

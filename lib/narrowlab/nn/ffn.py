@@ -1,18 +1,21 @@
 """A feed-forward block on weight-only layers, in two launches for a few tokens."""
 
 from copy import deepcopy
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from narrowlab.formats.registry import resolve
 from narrowlab.formats.weight_only import WeightOnly
 from narrowlab.nn.dense import is_linear, shape_of, weight_of, why_not_plain
 from narrowlab.nn.linear import QuantLinear, encode, is_finite
-from narrowlab.ops.arguments import expect, expect_apart, needs_gradient
-from narrowlab.ops.weight_only import PackedWeight, public
+from narrowlab.ops import weight_only
+from narrowlab.ops.arguments import delivered, expect, expect_buffer, expect_rows, needs_gradient
+from narrowlab.ops.entry import Entry, is_recorded
+from narrowlab.ops.weight_only.public import checked
 from narrowlab.ops.weight_only.reference import ACTIVATIONS, GATED, activate
 from narrowlab.results.wording import suggest
+from narrowlab.runtime.builder import PlanBuilder
 from narrowlab.runtime.device import autocast_dtype
 
 
@@ -58,71 +61,76 @@ class QuantFFN(nn.Module):
     ) -> Tensor:
         """`x` is (..., K). `workspace` holds the M·H hidden values, in the dtype of `x`."""
         up, down = _operands(self._modules["up"]), _operands(self._modules["down"])
-        if up is None or down is None or needs_gradient(x, up[1], down[1]):
+        if up is None or down is None or needs_gradient(x, up[3], down[3]):
             return self._layer_by_layer(x, out, impl)
-        (up_weight, up_bias, dtype), (down_weight, down_bias, down_dtype) = up, down
-        device = up_weight.codes.device
-        public.check_input(x, self.in_features, device)
-        if down_dtype != dtype or down_weight.codes.device != device:
-            raise ValueError("up and down have come to differ in dtype or device")
-        if cast := autocast_dtype(device):
-            x, dtype = x.to(cast), cast
-            up_bias, down_bias = (None if b is None else b.to(cast) for b in (up_bias, down_bias))
-        if x.dtype != dtype:
+        if down[4] != (dtype := up[4]):
+            raise ValueError("up and down have come to differ in dtype")
+        if cast := autocast_dtype(x):
+            x = x.to(cast)
+        elif x.dtype != dtype:
             raise ValueError(f"x is {x.dtype} but the FFN is {dtype}")
-        rows = (x if x.ndim == 2 else x.reshape(-1, self.in_features)).contiguous()
-        target = hidden = None
-        if out is not None:
-            expect("out", out, (*x.shape[:-1], self.out_features), dtype, device)
-            target = out if out.ndim == 2 else out.view(-1, self.out_features)
-        if workspace is not None:
-            hidden = self._hidden_in(workspace, rows, out)
-        hidden = public.linear(rows, up_weight, up_bias, self.activation, hidden, impl)
-        y = public.linear(hidden, down_weight, down_bias, None, target, impl)
-        if out is not None:
-            return out
-        return y if x.ndim == 2 else y.view(*x.shape[:-1], self.out_features)
+        if workspace is not None and is_recorded():  # a graph makes its own buffers
+            workspace = None
+        return _fused(x, *up[:4], *down[:4], workspace, self.activation, impl, out=out)
 
     def extra_repr(self) -> str:
         return f"activation={self.activation}"
-
-    def _hidden_in(self, workspace: Tensor, rows: Tensor, out: Tensor | None) -> Tensor:
-        m, width = rows.shape[0], self.hidden_features
-        expect("workspace", workspace, getattr(workspace, "shape", ()), rows.dtype, rows.device)
-        if workspace.numel() < m * width:
-            raise ValueError(f"workspace needs {m}×{width} elements, and has {workspace.numel()}")
-        hidden = (
-            workspace
-            if workspace.shape == (m, width)
-            else workspace.view(-1)[: m * width].view(m, width)
-        )
-        expect_apart("workspace", hidden, "x", rows)
-        if out is not None:
-            expect_apart("workspace", hidden, "out", out)
-        return hidden
 
     def _layer_by_layer(self, x: Tensor, out: Tensor | None, impl: str) -> Tensor:
         """For gradients, and for the adapters and hooks that the fused path would pass by."""
         if impl != "auto":
             raise ValueError(f"impl={impl!r} cannot serve gradients, adapters or hooks; use auto")
-        y = self.down(activate(self.up(x), self.activation))
-        if out is None:
-            return y
-        expect("out", out, y.shape, y.dtype, y.device)
-        return out.copy_(y)
+        return delivered(self.down(activate(self.up(x), self.activation)), out)
 
 
-def _operands(layer: nn.Module | None) -> tuple[PackedWeight, Tensor | None, torch.dtype] | None:
+def _operands(layer: nn.Module | None) -> tuple[Any, ...] | None:
     """None unless `layer` is still bare. `Module.__getattr__` is avoided: it is slow."""
     if type(layer) is not QuantLinear or type(layer.format) is not WeightOnly:
         return None
     if layer._forward_hooks or layer._forward_pre_hooks or "forward" in layer.__dict__:
         return None
-    stored, bias, dtype = layer._parameters, layer._parameters["bias"], layer.float_dtype
-    codes, scales = stored["weight_codes"], stored["weight_scales"]
-    if codes is None or scales is None or (bias is not None and bias.dtype != dtype):
-        return None
-    return PackedWeight(codes, scales, stored.get("weight_block_scales")), bias, dtype
+    stored, bias = layer.tensors, layer._parameters["bias"]
+    return stored["codes"], stored["scales"], stored.get("block_scales"), bias, layer.float_dtype
+
+
+def _plan_fused(
+    plan: PlanBuilder,
+    x: Tensor,
+    up: Tensor,
+    up_scales: Tensor,
+    up_block_scales: Tensor | None,
+    up_bias: Tensor | None,
+    down: Tensor,
+    down_scales: Tensor,
+    down_block_scales: Tensor | None,
+    down_bias: Tensor | None,
+    workspace: Tensor | None,
+    activation: str,
+    impl: str,
+) -> Tensor:
+    def product(
+        x: Tensor, name: str, activation: str | None, bias: Tensor | None, *parts: Any
+    ) -> Tensor:
+        n, k = (weight := checked(*parts)).shape
+        expect_rows(name, x, k)
+        if bias is not None:
+            expect(f"{name}'s bias", bias, (n,), bias.dtype)
+        given = plan.rows(x), weight, plan.cast(bias, x.dtype), activation
+        return weight_only.linear.plan(plan, *given, impl=impl)
+
+    hidden = product(x, "up", activation, up_bias, up, up_scales, up_block_scales)
+    if workspace is not None:
+        expect("workspace", workspace, None, x.dtype)
+        expect_buffer("workspace", workspace, workspace)
+        if workspace.numel() < hidden.numel():
+            m, width = hidden.shape
+            raise ValueError(f"workspace needs {m}×{width} elements, and has {workspace.numel()}")
+        plan.write(hidden, workspace.view(-1)[: hidden.numel()])
+    y = product(hidden, "down", None, down_bias, down, down_scales, down_block_scales)
+    return plan.reshape(y, *x.shape[:-1], y.shape[1])
+
+
+_fused = Entry("ffn", _plan_fused, lambda x, *rest: x.new_empty(*x.shape[:-1], rest[4].shape[0]))
 
 
 def _check_layer(name: str, layer: nn.Module, format: WeightOnly) -> None:

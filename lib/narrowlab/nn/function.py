@@ -1,39 +1,31 @@
-"""A format's product as autograd and `torch.compile` see it.
+"""A format's product: its checks, and how autograd and `torch.compile` see it."""
 
-The compiler gets opaque ops, so compiled and eager calls run the same kernels and give the same
-bits. Eager calls skip the dispatcher, which would cost more than a kernel launch.
-"""
-
-from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from narrowlab.formats.base import Format, Shape, Tensors
+from narrowlab.formats.base import Format, Layout, Shape, Tensors
 from narrowlab.formats.registry import from_handle
-from narrowlab.nn import products
-from narrowlab.ops.arguments import needs_gradient, refuse_gradient
-from narrowlab.ops.opaque import register
-from narrowlab.ops.producers.activations import Activations
-from narrowlab.runtime.device import autocast_dtype, without_autocast
+from narrowlab.ops.arguments import FLOATS, expect, expect_rows, needs_gradient, refuse_gradient
+from narrowlab.ops.entry import Entry
+from narrowlab.ops.quantize.activations import Activations, plan_matrix
+from narrowlab.runtime.builder import PlanBuilder
+from narrowlab.runtime.device import autocast_dtype
 
 
 def linear(
     x: Tensor, format: Format, tensors: Tensors, bias: Tensor | None, shape: Shape
 ) -> Tensor:
     """x·Wᵀ + bias for (..., K) `x`. Only the stored tensors are kept for the backward pass."""
-    if (dtype := autocast_dtype(x.device)) and x.is_floating_point() and x.dtype != torch.float64:
+    if (dtype := autocast_dtype(x)) and x.is_floating_point() and x.dtype != torch.float64:
         x = x.to(dtype)
-    is_training = needs_gradient(x, bias)
-    if not (is_training or torch.compiler.is_compiling()):
-        return products.run(x, format, tensors, bias, shape)
-    products.check(x, format, tensors, shape)
-    rows, spec = x if x.ndim == 2 else x.reshape(-1, shape[1]), _spec(format, tensors)
-    if is_training:
-        y = _FrozenLinear.apply(rows, bias, spec, *shape, *tensors.values())
-    else:
-        y = torch.ops.narrowlab.linear(rows, bias, list(tensors.values()), spec, *shape)
+    if not needs_gradient(x, bias):
+        return _linear(x, bias, [*tensors.values()], _spec(format, tensors), *shape)
+    expect_rows(f"this {format.name} layer", x, shape[1])
+    rows = x if x.ndim == 2 else x.reshape(-1, shape[1])
+    y = _FrozenLinear.apply(rows, bias, _spec(format, tensors), *shape, *tensors.values())
     return y if x.ndim == 2 else y.view(*x.shape[:-1], shape[0])
 
 
@@ -42,16 +34,12 @@ def multiply(
 ) -> Tensor:
     """The same for what a producer made."""
     refuse_gradient("a layer fed by a producer", bias)
-    if not torch.compiler.is_compiling():
-        return products.run(x, format, tensors, bias, shape)
-    products.check(x, format, tensors, shape)
-    stored, spec = list(tensors.values()), _spec(format, tensors)
-    return torch.ops.narrowlab.multiply(*x, bias, stored, spec, *shape)
+    return _multiply(*x, bias, [*tensors.values()], _spec(format, tensors), *shape)
 
 
 def decode(format: Format, tensors: Tensors, shape: Shape, dtype: torch.dtype) -> Tensor:
     """A fresh, contiguous copy of the weight in its original basis."""
-    return _call(_decode, dtype, list(tensors.values()), _spec(format, tensors), *shape)
+    return _decode(dtype, [*tensors.values()], _spec(format, tensors), *shape)
 
 
 class _FrozenLinear(torch.autograd.Function):
@@ -61,79 +49,131 @@ class _FrozenLinear(torch.autograd.Function):
     ) -> Tensor:
         ctx.layer = spec, n, k
         ctx.save_for_backward(*stored)
-        return _call(_linear, x, bias, list(stored), spec, n, k)
+        return _linear(x, bias, list(stored), spec, n, k)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         stored, (needs_x, needs_bias) = list(ctx.saved_tensors), ctx.needs_input_grad[:2]
         if torch.is_grad_enabled() and gradient.requires_grad:
             raise RuntimeError("a quantized layer has a first derivative only")
-        for_x = _call(_input_gradient, gradient, stored, *ctx.layer) if needs_x else None
+        for_x = _input_gradient(gradient, stored, *ctx.layer) if needs_x else None
         return for_x, gradient.sum(0) if needs_bias else None, *[None] * (3 + len(stored))
 
 
 def _spec(format: Format, tensors: Tensors) -> str:
     """The keys and the format as one string, since a graph holds neither dicts nor objects."""
-    return " ".join(tensors) + ":" + format.handle
+    return f"{' '.join(tensors)}:{format.handle}"
 
 
-def _unpack(stored: Sequence[Tensor], spec: str) -> tuple[Format, Tensors]:
+@lru_cache(maxsize=256)
+def _parsed(spec: str, n: int, k: int) -> tuple[Format, list[str], Layout]:
     keys, _, handle = spec.partition(":")
-    return from_handle(handle), dict(zip(keys.split(), stored, strict=True))
+    format = from_handle(handle)
+    return format, keys.split(), (format.layout((n, k)) or {}) | format.extras((n, k))
 
 
-def _linear(
-    x: Tensor, bias: Tensor | None, stored: list[Tensor], spec: str, n: int, k: int
-) -> Tensor:
-    return products.run(x, *_unpack(stored, spec), bias, (n, k))
+def _checked(stored: list[Tensor], spec: str, n: int, k: int) -> tuple[Format, Tensors]:
+    """A layer's tensors may have been replaced by anything, and a kernel trusts their sizes."""
+    format, keys, layout = _parsed(spec, n, k)
+    tensors = dict(zip(keys, stored, strict=True))
+    for key, tensor in tensors.items():
+        if key in layout and (tensor.shape, tensor.dtype) != layout[key]:
+            # PEFT widens 16-bit parameters for training, which loses nothing.
+            wider = [torch.float32] * (layout[key].dtype == torch.bfloat16)
+            expect(f"this {format.name} layer's {key}", tensor, *layout[key], *wider)
+    return format, tensors
 
 
-def _multiply(
-    codes: Tensor,
-    scales: Tensor,
-    block_scales: Tensor | None,
-    format: str,
-    dtype: torch.dtype,
+def _checked_bias(
+    plan: PlanBuilder, bias: Tensor | None, n: int, dtype: torch.dtype
+) -> Tensor | None:
+    """Kernels add it in fp32, and read no wider one."""
+    if bias is not None:
+        expect("this layer's bias", bias, (n,), *FLOATS, torch.float64)
+    return (
+        bias if bias is None or bias.dtype in (*FLOATS, dtype) else plan.cast(bias, torch.float32)
+    )
+
+
+def _plan_linear(
+    plan: PlanBuilder,
+    input: Tensor,
     bias: Tensor | None,
-    stored: list[Tensor],
+    weight: list[Tensor],
     spec: str,
     n: int,
     k: int,
 ) -> Tensor:
-    x = Activations(codes, scales, block_scales, format, dtype)
-    return products.run(x, *_unpack(stored, spec), bias, (n, k))
+    format, tensors = _checked(weight, spec, n, k)
+    expect_rows(f"this {format.name} layer", input, k)
+    bias, shape = _checked_bias(plan, bias, n, input.dtype), (*input.shape[:-1], n)
+    if not input.numel():
+        return plan.empty(shape, input.dtype)
+    return plan.reshape(format.plan_linear(plan, plan.rows(input), tensors, bias, (n, k)), *shape)
 
 
-def _input_gradient(gradient: Tensor, stored: list[Tensor], spec: str, n: int, k: int) -> Tensor:
-    format, tensors = _unpack(stored, spec)
-    with without_autocast(gradient.device):
-        return format.input_gradient(gradient, tensors, (n, k))
+def _plan_multiply(
+    plan: PlanBuilder,
+    input: Tensor,
+    scales: Tensor,
+    block_scales: Tensor | None,
+    made: str,
+    dtype: torch.dtype,
+    bias: Tensor | None,
+    weight: list[Tensor],
+    spec: str,
+    n: int,
+    k: int,
+) -> Tensor:
+    x, (format, tensors) = (
+        Activations(input, scales, block_scales, made, dtype),
+        _checked(weight, spec, n, k),
+    )
+    if (wanted := format.input_format(tensors, (n, k))) is None:
+        raise ValueError(f"this {format.name} layer takes only floats, not {made}")
+    if (made, x.shape[-1]) != (wanted, k):
+        raise ValueError(
+            f"this {format.name} layer takes {wanted} of width {k}, "
+            f"but the producer made {made} of width {x.shape[-1]}"
+        )
+    x.check()
+    bias = _checked_bias(plan, bias, n, dtype)
+    y = format.plan_multiply(plan, plan_matrix(plan, x), tensors, bias, dtype)
+    return plan.reshape(y, *input.shape[:-1], n)
 
 
-def _decode(dtype: torch.dtype, stored: list[Tensor], spec: str, n: int, k: int) -> Tensor:
-    format, tensors = _unpack(stored, spec)
-    with without_autocast(stored[0].device):
-        weight = format.dequantize(tensors, (n, k))
-    return weight.to(dtype, copy=True, memory_format=torch.contiguous_format)
+def _plan_gradient(
+    plan: PlanBuilder, gradient: Tensor, weight: list[Tensor], spec: str, n: int, k: int
+) -> Tensor:
+    format, tensors = _checked(weight, spec, n, k)
+    return format.plan_gradient(plan, gradient, tensors, (n, k))
 
 
-def _call(function: Callable[..., Tensor], *args: Any) -> Tensor:
-    if torch.compiler.is_compiling():
-        return getattr(torch.ops.narrowlab, function.__name__[1:])(*args)
-    return function(*args)
+def _plan_decode(
+    plan: PlanBuilder, dtype: torch.dtype, weight: list[Tensor], spec: str, n: int, k: int
+) -> Tensor:
+    format, tensors = _checked(weight, spec, n, k)
+
+    def decoded(tensors: Tensors) -> Tensor:
+        return format.dequantize(tensors, (n, k)).to(
+            dtype, copy=True, memory_format=torch.contiguous_format
+        )
+
+    return plan.call(decoded, tensors, into=plan.empty((n, k), dtype))
 
 
-register("linear", _linear, lambda x, bias, stored, spec, n, k: x.new_empty((x.shape[0], n)))
-register(
-    "multiply",
-    _multiply,
-    lambda codes, scales, blocks, format, dtype, *rest: codes.new_empty(
-        (*codes.shape[:-1], rest[-2]), dtype=dtype
-    ),
+def _empty_product(x: Tensor, *rest: Any) -> Tensor:
+    dtype = next((one for one in rest if isinstance(one, torch.dtype)), x.dtype)
+    return x.new_empty((*x.shape[:-1], rest[-2]), dtype=dtype)
+
+
+# The weight is frozen, even where a caller has asked for a gradient for each parameter.
+_entry = partial(Entry, refuses_gradient=False)
+_linear = _entry("linear", _plan_linear, _empty_product)
+_multiply = _entry("multiply", _plan_multiply, _empty_product)
+_input_gradient = _entry(
+    "input_gradient", _plan_gradient, lambda rows, *rest: rows.new_empty(rows.shape[0], rest[-1])
 )
-register(
-    "input_gradient", _input_gradient, lambda rows, *rest: rows.new_empty((rows.shape[0], rest[-1]))
-)
-register(
-    "decode", _decode, lambda dtype, stored, spec, n, k: stored[0].new_empty((n, k), dtype=dtype)
+_decode = _entry(
+    "decode", _plan_decode, lambda dtype, weight, _, n, k: weight[0].new_empty(n, k, dtype=dtype)
 )

@@ -12,7 +12,7 @@ from narrowlab.nn import function, stored
 from narrowlab.nn.dense import is_conv1d_class
 from narrowlab.nn.quantized import Quantized, encode, is_finite
 from narrowlab.nn.weight import DecodedWeight
-from narrowlab.ops.producers.activations import Activations
+from narrowlab.ops.quantize.activations import Activations
 
 __all__ = ["Filters", "PaddedLinear", "QuantLinear", "encode", "is_finite"]
 
@@ -38,9 +38,12 @@ class QuantLinear(Quantized):
         return {key: parameters[name] for key, name in self._names.items()}
 
     def forward(self, input: Tensor | Activations) -> Tensor:
-        if isinstance(input, Activations):
-            return function.multiply(input, self.format, self.tensors, self.bias, self._shape)
-        return function.linear(input, self.format, self.tensors, self.bias, self._shape)
+        product: Any = function.multiply if isinstance(input, Activations) else function.linear
+        try:  # `Module.__getattr__` is slow, and needed only if something has taken the bias over
+            bias = self._parameters["bias"]
+        except KeyError:
+            bias = self.bias
+        return product(input, self.format, self.tensors, bias, self._shape)
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]

@@ -1,9 +1,9 @@
 """ConvRot's rotation: the regular Hadamard matrix, which is symmetric and its own inverse."""
 
-from functools import cache
-
 import torch
 from torch import Tensor
+
+from narrowlab.numerics.constants import constant
 
 BLOCK_SIZES = (256, 64, 16, 4, 1)
 
@@ -13,16 +13,14 @@ def block_size(k: int) -> int:
     return next(size for size in BLOCK_SIZES if k % size == 0)
 
 
-@cache
+@constant
 def matrix(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """The `size`×`size` rotation. Its entries are ±1/√size, exact in every float type."""
-    # The cached tensor outlives the caller's mode, and autograd refuses inference tensors.
-    with torch.inference_mode(False), torch.device("cpu"):
-        base = 0.5 - torch.eye(4, dtype=torch.float32).flip(0)
-        power = torch.ones(1, 1, dtype=torch.float32)
-        while len(power) < size:
-            power = torch.kron(power, base)
-        return power.to(device=device, dtype=dtype)
+    base = 0.5 - torch.eye(4, dtype=torch.float32, device="cpu").flip(0)
+    power = base.new_ones(1, 1)
+    while len(power) < size:
+        power = torch.kron(power, base)
+    return power.to(device=device, dtype=dtype)
 
 
 def rotate(x: Tensor, size: int) -> Tensor:

@@ -1,9 +1,9 @@
 """The codebook formats' rotation: a signed permutation, then Sylvester's Hadamard matrix."""
 
-from functools import cache
-
 import torch
 from torch import Tensor
+
+from narrowlab.numerics.constants import constant
 
 LARGEST_FACTOR = 64
 
@@ -48,8 +48,7 @@ def _transform(x: Tensor) -> Tensor:
     return y.view(x.shape).mul_(block**-0.5)
 
 
-@cache
+@constant
 def _factor(size: int, device: torch.device) -> Tensor:
     signs = [[(-1) ** (i & j).bit_count() for j in range(size)] for i in range(size)]
-    with torch.inference_mode(False):  # the cached tensor outlives the caller's mode
-        return torch.tensor(signs, dtype=torch.float32, device=device)
+    return torch.tensor(signs, dtype=torch.float32, device=device)

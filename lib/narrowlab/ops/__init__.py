@@ -4,10 +4,9 @@ The names in `__all__` are public. Each function takes `impl=` and `out=`.
 """
 
 from narrowlab.ops.codebook.public import matmul_packed_weight, pack_indices, unpack_indices
-from narrowlab.ops.modulation.public import split_modulation
-from narrowlab.ops.producers.activations import Activations
-from narrowlab.ops.producers.public import adaln, gelu, quantize, swiglu
-from narrowlab.ops.producers.request import FromFp8, FromTable
+from narrowlab.ops.elementwise.modulation import split_modulation
+from narrowlab.ops.quantize.activations import Activations
+from narrowlab.ops.quantize.public import FromFp8, FromTable, adaln, gelu, quantize, swiglu
 from narrowlab.ops.weight_only.public import dequantize_weight, quantize_weight, weight_only_linear
 from narrowlab.ops.weight_only.reference import PackedWeight
 

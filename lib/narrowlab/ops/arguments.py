@@ -1,57 +1,61 @@
-"""Checks that public ops make before any launch."""
+"""Checks that public ops make before any launch. `Entry` sees to devices, gradients and `out`."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from narrowlab.runtime.plan import TENSORS
+
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
-def expect(
-    name: str, tensor: object, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
-) -> None:
-    """Raise unless `tensor` is contiguous and as described."""
-    if not isinstance(tensor, Tensor):
+class BadArgument(ValueError, RuntimeError):
+    """Also a `RuntimeError`, which is what torch's own layers raise."""
+
+
+def expect(name: str, tensor: Any, shape: tuple[int, ...] | None, *dtypes: torch.dtype) -> None:
+    """Raise unless `tensor` has `shape`, if that is given, and one of `dtypes`."""
+    if not isinstance(tensor, TENSORS):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
-        raise ValueError(
-            f"{name} must be {dtype} of shape {tuple(shape)} on {device}, "
-            f"not {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
-        )
-    if not tensor.is_contiguous():
-        raise ValueError(f"{name} must be contiguous")
-
-
-def expect_floats(
-    name: str, tensor: object, x: Tensor, dtypes: tuple[torch.dtype, ...] = FLOATS
-) -> None:
-    """Raise unless `tensor` has one of `dtypes`, and is where the input `x` is."""
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if tensor.dtype not in dtypes:
-        raise ValueError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
-    if tensor.device != x.device:
-        raise ValueError(f"{name} is on {tensor.device}, but the input is on {x.device}")
-
-
-def span(tensor: Tensor) -> int:
-    """The bytes from its first element to the end of its last."""
-    if tensor.is_contiguous():
-        return tensor.nbytes
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return tensor.element_size() * (1 + sum((size - 1) * stride for size, stride in steps))
-
-
-def expect_apart(name: str, buffer: Tensor, other_name: str, other: Tensor) -> None:
-    """Raise if a contiguous buffer overlaps a tensor. A compiled graph makes its own buffers."""
-    if torch.compiler.is_compiling():
+    if tensor.dtype in dtypes and (shape is None or tensor.shape == shape):
         return
-    start, other_start = buffer.data_ptr(), other.data_ptr()
-    if start < other_start + span(other) and other_start < start + buffer.nbytes:
-        raise ValueError(f"{name} must not overlap {other_name}")
+    wanted, found = " or ".join(map(str, dtypes)), str(tensor.dtype)
+    if shape is not None:
+        wanted, found = (
+            f"{wanted} of shape {tuple(shape)}",
+            f"{found} of shape {tuple(tensor.shape)}",
+        )
+    raise BadArgument(f"{name} must be {wanted}, not {found}")
+
+
+def expect_buffer(name: str, buffer: Tensor, like: Tensor) -> None:
+    expect(name, buffer, like.shape, like.dtype)
+    if not buffer.is_contiguous():
+        raise BadArgument(f"{name} must be contiguous")
+
+
+def expect_rows(taker: str, x: Tensor, k: int) -> None:
+    if x.ndim == 0 or x.shape[-1] != k or not x.dtype.is_floating_point:
+        found = f"{x.dtype} of shape {tuple(x.shape)}"
+        raise BadArgument(f"{taker} takes floats of shape (..., {k}), got {found}")
+
+
+def delivered(result: Tensor, out: Tensor | None, name: str = "out") -> Tensor:
+    """For a result that PyTorch made."""
+    if out is None:
+        return result
+    expect_buffer(name, out, result)
+    if out.device != result.device:
+        raise BadArgument(f"{name} is on {out.device}, but the result is on {result.device}")
+    return out.copy_(result)
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in tensors)
+    for one in tensors:  # quicker than a generator
+        if one is not None and one.requires_grad:
+            return torch.is_grad_enabled()
+    return False
 
 
 def refuse_gradient(what: str, *tensors: Tensor | None) -> None:

@@ -1,210 +1,192 @@
 """An op is a reference plus named implementations, and its choice among them is never hidden."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cache, cached_property, partial
-from importlib import import_module
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable
+from functools import cache, partial
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from narrowlab.runtime.device import AMPERE, HAS_TRITON, HOPPER, capability, lacks
+from narrowlab.ops import self_check
+from narrowlab.ops.entry import Entry
+from narrowlab.ops.matrix import Matrix
+from narrowlab.ops.tracing import FallbackWarning, trace, traces
+from narrowlab.runtime import nvrtc
+from narrowlab.runtime.binaries import Unavailable
+from narrowlab.runtime.builder import PlanBuilder
+from narrowlab.runtime.device import AMPERE
+from narrowlab.runtime.plan import Launch, replaced, tensors_in
+from narrowlab.runtime.target import Target
 
-Output = TypeVar("Output")
+__all__ = [
+    "FallbackWarning",
+    "Impl",
+    "NotApplicable",
+    "Op",
+    "expect_impl",
+    "in_triton",
+    "require",
+    "trace",
+]
 
-# Kernels have been run on these GPUs. On any other they prove themselves at first use.
-TESTED_CAPABILITIES = {HOPPER}
-SELF_CHECK_TOLERANCE = 0.02
-
-
-class FallbackWarning(UserWarning):
-    """A device is running slower code than it should."""
+CPU_RUNS = "the CPU runs PyTorch references, since the native"
 
 
 class NotApplicable(ValueError):
     """The implementation that was asked for by name cannot take these arguments."""
 
-
-def _applies(*args: Any) -> None:
-    return None
+    reason = ""  # which follows "the kernel"
 
 
-def needs_ampere(first: Tensor, *_: Any) -> str | None:
-    return lacks(first.device, AMPERE)
-
-
-@dataclass
-class Impl:
-    """One way to compute an op. `why_not` takes the op's arguments, and may object to them."""
+class Impl(NamedTuple):
+    """`planner(plan, out, *arguments)` adds the steps that fill `out`, or raises `Unavailable`."""
 
     name: str
-    target: str  # "module:function", imported at first use since Triton is not everywhere
-    why_not: Callable[..., str | None] = _applies
+    planner: Callable[..., Any]
+    skips: Callable[..., bool] | None = None  # given the target first: should `auto` pass it by?
     emulated: bool = False
-    is_slow: Callable[..., bool] | None = None  # where `auto` should look further down the list
-    device: str = "cuda"  # or "cpu"
-    bound: tuple[Any, ...] = ()  # given to the target before the op's arguments
-
-    @cached_property
-    def is_triton(self) -> bool:
-        return self.name.startswith("triton")
-
-    @cached_property
-    def run(self) -> Callable[..., Any]:
-        module, function = self.target.split(":")
-        target = getattr(import_module(module), function)
-        return partial(target, *self.bound) if self.bound else target
+    device: str = "cuda"  # or "cpu"; a reference has none
 
 
-@dataclass
-class Trace:
-    """The implementations that ran, by op."""
-
-    reference_only: bool
-    chosen: dict[str, Impl]
-
-    @property
-    def emulated(self) -> bool:
-        return any(impl.emulated for impl in self.chosen.values())
-
-    def __str__(self) -> str:
-        return ", ".join(f"{op}={impl.name}" for op, impl in self.chosen.items())
+def require(condition: object, reason: str) -> None:
+    """How an implementation says why it does not apply. The `reason` follows "the kernel"."""
+    if not condition:
+        raise Unavailable(reason)
 
 
-# Shared by all threads on purpose: autograd runs the backward pass on one of its own.
-traces: list[Trace] = []
+def in_triton(name: str) -> Callable[..., Any]:
+    """The planner "module:function", imported at first use since Triton is not everywhere."""
+
+    @cache
+    def imported() -> Any:
+        try:
+            return resolve_name(name)
+        except ImportError as error:
+            raise Unavailable(f"needs Triton ({error})") from None
+
+    return lambda *arguments: imported()(*arguments)
 
 
-@contextmanager
-def trace(*, reference_only: bool = False) -> Iterator[Trace]:
-    """Record what each op chooses, optionally holding all of them to their references."""
-    traces.append(Trace(reference_only, {}))
-    try:
-        yield traces[-1]
-    finally:
-        traces.pop()
+class Op:
+    """Takes arguments that have been checked. `impls` come fastest first.
 
-
-class Op(Generic[Output]):
-    """`impls` come fastest first. The first argument of every op is a tensor on its device."""
+    `outputs(plan, *arguments)` gives empty results. `sample(*arguments)` cuts real arguments down
+    to those of the results' first corner.
+    """
 
     def __init__(
-        self, name: str, reference: Callable[..., Output], *impls: Impl, arithmetic: bool = False
+        self,
+        name: str,
+        reference: Callable[..., Any],
+        outputs: Callable[..., Any],
+        *impls: Impl,
+        sample: Callable[..., tuple[Any, ...]] = self_check.first_rows,
+        arithmetic: bool = False,  # it stands for low-precision sums, which its reference emulates
     ) -> None:
-        self.name = name
-        self.impls = impls
-        self._for_gpu = [impl for impl in impls if impl.device == "cuda"]
-        self._for_cpu = [impl for impl in impls if impl.device == "cpu"]
-        # The reference of an op that stands for low-precision `arithmetic` computes in fp32.
-        target = f"{reference.__module__}:{reference.__name__}"
-        self.reference = Impl("reference", target, emulated=arithmetic)
-        self._faults: dict[tuple[Any, ...], str | None] = {}
-        self._warned: set[str] = set()
+        self.name, self.reference, self.outputs = name, reference, outputs
+        self.sample = sample
+        last = Impl("reference", self._plan_reference, emulated=arithmetic, device="")
+        self.impls = {impl.name: impl for impl in (*impls, last)}
+        self._entry = Entry(name, self._plan_alone, refuses_gradient=False)
 
-    def __call__(self, *args: Any, impl: str = "auto") -> Output:
-        chosen = self.choose(*args) if impl == "auto" else self._named(impl, args)
-        if traces:
-            traces[-1].chosen[self.name] = chosen
-        return _launch(chosen, args)
+    def __call__(self, *arguments: Any, impl: str = "auto", out: Any = None) -> Any:
+        return self._entry.run((arguments, impl), out)
 
-    def choose(self, *args: Any) -> Impl:
-        """The fastest implementation that applies."""
-        impls = self._for_gpu if args[0].is_cuda else self._for_cpu if args[0].is_cpu else []
-        if not impls or (traces and traces[-1].reference_only):
-            return self.reference
-        reason = None
-        for impl in impls:
-            if impl.is_slow and impl.is_slow(*args):
-                continue
-            if not (reason := self.why_not(impl, *args)):
-                return impl
-        if args[0].is_cpu:
-            _warn_of_cpu(reason)
-        else:
-            self._warn(f"{self.name} runs its PyTorch reference, since the kernel {reason}")
-        return self.reference
+    def plan(self, plan: PlanBuilder, *arguments: Any, impl: str = "auto", out: Any = None) -> Any:
+        """Add the steps of the fastest implementation that applies, and return the results."""
+        if impl != "auto":
+            expect_impl(self.name, impl, *self.impls)
+        out, target, reason = (
+            self.outputs(plan, *arguments) if out is None else out,
+            plan.target,
+            None,
+        )
+        if not _first(out).numel():
+            return out
+        if impl != "auto":
+            if reason := self._attempt(plan, self.impls[impl], out, arguments):
+                error = NotApplicable(f"{self.name}'s impl {impl!r} {reason}")
+                error.reason = reason
+                raise error
+            return out
+        if plan.has_memory and not (traces and traces[-1].reference_only):
+            for one in self.impls.values():
+                if one.device != target.kind or (one.skips and one.skips(target, *arguments)):
+                    continue
+                if not (reason := self._attempt(plan, one, out, arguments)):
+                    return out
+        if reason:  # the CPU's ops share their kernel, and so one warning
+            runs = f"{self.name} runs its PyTorch reference, since the"
+            _warn_once(f"{CPU_RUNS if target.kind == 'cpu' else runs} kernel {reason}")
+        self._attempt(plan, self.impls["reference"], out, arguments)
+        return out
 
-    def why_not(self, impl: Impl, *args: Any) -> str | None:
-        """Why `impl` cannot take these arguments, if it cannot."""
-        if reason := impl.why_not(*args):
+    def expected(self, *arguments: Any) -> Any:
+        """The first corner of the reference's results."""
+        return self.reference(*replaced(self.sample(*arguments), Tensor, Tensor.contiguous))
+
+    def _attempt(self, plan: PlanBuilder, impl: Impl, out: Any, arguments: Any) -> str | None:
+        """Why `impl` does not apply, if it does not. Then the plan is left as it was."""
+        target, before = plan.target, plan.mark()
+        if impl.device and (reason := _why_none(impl.device, target, plan.has_memory)):
             return reason
-        if impl.is_triton and not HAS_TRITON:
-            return "needs Triton, which is not installed"
-        if impl.device == "cpu" or capability(args[0].device) in TESTED_CAPABILITIES:
-            return None
-        return self._fault(impl, args)
-
-    def _named(self, name: str, args: tuple[Any, ...]) -> Impl:
-        impls = {impl.name: impl for impl in (*self.impls, self.reference)}
-        if name not in impls:
-            raise ValueError(f"{self.name} has no impl {name!r}; it has {', '.join(impls)}")
-        if name != "reference" and (reason := self.why_not(impls[name], *args)):
-            raise NotApplicable(f"{self.name}'s impl {name!r} {reason}")
-        return impls[name]
-
-    def _fault(self, impl: Impl, args: tuple[Any, ...]) -> str | None:
-        """Compare `impl` with the reference, once for each kernel that the arguments select."""
-        key = (impl.name, args[0].device, *map(_specialization, args))
-        if key not in self._faults:
-            if args[0].is_cuda and torch.cuda.is_current_stream_capturing():
-                return "has not checked itself on this GPU yet; call it once before capturing"
-            self._faults[key] = fault = self.self_check(impl, args)
-            if fault:
-                self._warn(f"{self.name}'s impl {impl.name!r} is off: it {fault}")
-        return self._faults[key]
-
-    def self_check(self, impl: Impl, args: tuple[Any, ...]) -> str | None:
-        expected = [part.clone() for part in _tensors(self.reference.run(*args))]  # `out` is reused
         try:
-            actual = _tensors(_launch(impl, args))
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            return f"failed its self-check with {type(error).__name__}: {error}"
-        if all(map(_agrees, actual, expected)):
-            return None
-        return "disagreed with the reference in its self-check"
+            impl.planner(plan, out, *arguments)
+            if impl.device == "cuda" and target.capability not in self_check.TESTED_CAPABILITIES:
+                self._plan_check(plan, impl, before[0], out, arguments)
+        except Unavailable as error:
+            plan.rewind(before)
+            return str(error)
+        plan.chosen[self.name] = impl
+        return None
 
-    def _warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(message, FallbackWarning, stacklevel=2)
+    def _plan_check(self, plan: PlanBuilder, impl: Impl, start: int, out: Any, given: Any) -> None:
+        parts: list[Any] = [step.kernel for step, _ in plan.steps[start:] if type(step) is Launch]
+        variant = plan.target, *(parts or [one.dtype for one in tensors_in((out, given))])
+        check = self_check.Check(f"{self.name}'s impl {impl.name!r}", variant)
+        if fault := self_check.faults.get(check):
+            raise Unavailable(fault)
+        if check not in self_check.faults:
+            plan.checks.append(check)
+            plan.call(partial(self._check, check), out, *given)
+
+    def _check(self, check: self_check.Check, out: Any, *arguments: Any) -> None:
+        """It waits for another call if this one is captured, or already holds NaN or infinity."""
+        if _first(out).is_cuda and torch.cuda.is_current_stream_capturing():
+            return
+        expected = self.expected(*arguments)
+        if all(one.isfinite().all() for one in tensors_in(expected)):
+            self_check.compare(out, expected)
+            self_check.faults[check] = None
+
+    def _plan_reference(self, plan: PlanBuilder, out: Any, *arguments: Any) -> None:
+        plan.call(self.reference, *plan.dense(arguments), into=out)
+
+    def _plan_alone(self, plan: PlanBuilder, arguments: tuple[Any, ...], impl: str) -> Any:
+        return self.plan(plan, *arguments, impl=impl)
 
 
 @cache
-def _warn_of_cpu(reason: str) -> None:
-    """Once for all ops, since they share their kernel."""
-    message = f"the CPU runs PyTorch references, since the native kernel {reason}"
+def _why_none(device: str, target: Target, has_memory: bool) -> str | None:
+    """Why no kernel for that kind of `device` can run."""
+    if not has_memory:
+        return "needs plain tensors"
+    if device == "cpu":
+        return None if target.kind == "cpu" else "needs tensors on the CPU"
+    return target.lacks(AMPERE) or nvrtc.why_unavailable()
+
+
+def _first(out: Any) -> Tensor:
+    return out.codes if type(out) is Matrix else out[0] if type(out) is list else out
+
+
+def expect_impl(op: str, impl: str, *names: str) -> None:
+    if impl != "auto" and impl not in names:
+        raise ValueError(f"{op} has no impl {impl!r}; it has {', '.join(names)}")
+
+
+@cache
+def _warn_once(message: str) -> None:
     warnings.warn(message, FallbackWarning, stacklevel=2)
-
-
-def _launch(impl: Impl, args: tuple[Any, ...]) -> Any:
-    # Triton launches on the current device, whichever holds the tensors.
-    if impl.is_triton and args[0].is_cuda and args[0].get_device() != torch.cuda.current_device():
-        with torch.cuda.device(args[0].device):
-            return impl.run(*args)
-    return impl.run(*args)
-
-
-def _specialization(argument: Any) -> Any:
-    if isinstance(argument, tuple):
-        return tuple(map(_specialization, argument))
-    if not isinstance(argument, Tensor):
-        return argument
-    return argument.dtype, argument.shape[1:], len(argument).bit_length() if argument.ndim else 0
-
-
-def _tensors(output: Any) -> list[Tensor]:
-    parts = output if isinstance(output, tuple) else (output,)
-    return [part for part in parts if part is not None]
-
-
-def _agrees(actual: Tensor, expected: Tensor) -> bool:
-    if not expected.is_floating_point():  # codes: summation order may move a few
-        return int((actual != expected).sum()) <= SELF_CHECK_TOLERANCE * expected.numel() + 1
-    finite = expected.isfinite()
-    actual, expected = actual[finite].float(), expected[finite].float()
-    return bool((actual - expected).norm() <= SELF_CHECK_TOLERANCE * expected.norm())

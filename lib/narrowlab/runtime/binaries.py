@@ -11,6 +11,10 @@ from narrowlab.results.atomic import replacing
 DIGEST_BYTES = 32
 
 
+class Unavailable(RuntimeError):
+    """Its text says why, and follows "the kernel"."""
+
+
 def folder() -> Path:
     if chosen := os.environ.get("NARROWLAB_CACHE"):
         return Path(chosen)

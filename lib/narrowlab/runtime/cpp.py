@@ -15,6 +15,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from narrowlab.runtime import binaries
+from narrowlab.runtime.binaries import Unavailable
 from narrowlab.runtime.paths import bundled
 
 FLAGS = ["-std=c++17", "-O3", "-ffp-contract=fast", "-pthread"]
@@ -23,10 +24,6 @@ INSTRUCTION_SETS = {  # widest first
     "avx2": ["-mavx2", "-mfma"],
     "portable": [],
 }
-
-
-class Unavailable(RuntimeError):
-    """Its text says why, and follows "the kernel"."""
 
 
 @cache

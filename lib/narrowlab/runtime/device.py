@@ -1,9 +1,9 @@
 """Facts about a compute device."""
 
+import os
 import platform
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,13 @@ import psutil
 import torch
 
 AMPERE, ADA, HOPPER, BLACKWELL = (8, 0), (8, 9), (9, 0), (10, 0)
-HAS_TRITON = find_spec("triton") is not None
+# Each with its compute capability, and the KiB of shared memory that a block can have.
+IMITABLE = {
+    "sm_80": (AMPERE, 163),
+    "sm_86": ((8, 6), 99),
+    "sm_89": (ADA, 99),
+    "sm_120": ((12, 0), 99),
+}
 
 # Where the system does not say: larger than the last-level cache of any Apple or desktop chip.
 ASSUMED_CACHE_BYTES = 96 << 20
@@ -31,28 +37,17 @@ def capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device)
 
 
-def lacks(device: torch.device, needed: tuple[int, int]) -> str | None:
-    """Why `device` cannot run code written for compute capability `needed`, if it cannot."""
-    if capability(device) >= needed:
-        return None
-    return "needs an NVIDIA GPU of compute capability {}.{} or later".format(*needed)
-
-
-@cache
-def multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
-
-
-@cache
-def shared_bytes(device: torch.device) -> int:
-    """The most shared memory that one thread block can have."""
-    properties: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack this one
-    return properties.shared_memory_per_block_optin
+def imitated() -> str | None:
+    """The GPU whose paths and limits NARROWLAB_ARCH asks this one to take, if any."""
+    name = os.environ.get("NARROWLAB_ARCH", "").strip().lower()
+    if name and name not in IMITABLE:
+        raise ValueError(f"NARROWLAB_ARCH must be one of {', '.join(IMITABLE)}, not {name!r}")
+    return name or None
 
 
 def name(device: torch.device) -> str:
     if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
+        return " as ".join(filter(None, [torch.cuda.get_device_name(device), imitated()]))
     if device.type == "mps":
         return "Apple GPU"
     cpuinfo = Path("/proc/cpuinfo")
@@ -82,12 +77,15 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    """The dtype that autocast gives a matrix product on `device`, if it is on."""
-    if (kind := device.type) != "meta" and torch.is_autocast_enabled(kind):
-        return torch.get_autocast_dtype(kind)
-    return None
+def autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
+    """The dtype that autocast gives a matrix product with `x`, if it is on."""
+    kind = "cuda" if x.is_cuda else x.device.type  # asking for the device costs a microsecond
+    return torch.get_autocast_dtype(kind) if _autocasts(kind) else None
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    return torch.autocast(device.type, enabled=False) if autocast_dtype(device) else nullcontext()
+    return torch.autocast(device.type, enabled=False) if _autocasts(device.type) else nullcontext()
+
+
+def _autocasts(kind: str) -> bool:
+    return kind != "meta" and torch.is_autocast_enabled(kind)

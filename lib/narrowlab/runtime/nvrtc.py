@@ -1,13 +1,21 @@
 """Compiling `csrc/` with NVRTC at first use, and keeping the results on disk."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
 from narrowlab.runtime import binaries
+from narrowlab.runtime.binaries import Unavailable
 from narrowlab.runtime.paths import bundled
+from narrowlab.runtime.target import Capability, Target
 
-Defines = Mapping[str, int | str]
+Defines = Mapping[str, Any]  # names, numbers and truth values
+EMBEDDED = (87, 101, 110)  # Orin, and Thor under both of its numbers
+SIZE_CHECK = """
+template <class Kernel> struct Takes;
+template <class Argument> struct Takes<void(Argument)> {{ using Type = Argument; }};
+static_assert(sizeof(Takes<decltype({name})>::Type) == {size}, "the host packs {size} bytes");
+"""
 
 
 @cache
@@ -19,15 +27,32 @@ def why_unavailable() -> str | None:
     return None
 
 
-def cubin(name: str, defines: Defines, capability: tuple[int, int]) -> bytes:
-    """`csrc/{name}.cu` as machine code. Needs no GPU."""
+def architecture(wanted: Capability, real: Capability, known: Iterable[int]) -> str:
+    """The newest of the `known` targets, up to `wanted`, in a form that a `real` card runs.
+
+    Machine code runs within its major version, unless it is for an embedded GPU. Beyond that
+    version, the driver compiles PTX.
+    """
+    usable = [one for one in known if one not in EMBEDDED or divmod(one, 10) == real]
+    number = max(one for one in usable if divmod(one, 10) <= wanted)
+    if number // 10 != real[0]:
+        return f"compute_{number}"
+    return "sm_90a" if number == 90 else f"sm_{number}"  # "a" has wgmma
+
+
+def binary(name: str, defines: Defines, target: Target, argument_bytes: int) -> bytes:
+    """`csrc/{name}.cu`, if its kernel's one argument has that size. Needs no GPU."""
+    from cuda.bindings import nvrtc
+
     source, headers = _sources(name)
-    target = "sm_90a" if capability == (9, 0) else "sm_{}{}".format(*capability)  # "a" has wgmma
-    flags = ["--std=c++17", f"--gpu-architecture={target}"]
-    flags += [f"-D{key}={value}" for key, value in sorted(defines.items())]
+    source += SIZE_CHECK.format(name=name, size=argument_bytes).encode()
+    (known,) = _checked(nvrtc.nvrtcGetSupportedArchs())
+    chosen = architecture(target.instructions, target.real, known)
+    flags = ["--std=c++17", f"--gpu-architecture={chosen}"]
+    flags += [f"-D{key}={v if type(v) is str else int(v)}" for key, v in sorted(defines.items())]
     ingredients = source, headers, flags, _version()
     return binaries.cached(
-        name, ".cubin", ingredients, lambda: _compile(name, source, headers, flags)
+        name, ".bin", ingredients, lambda: _compile(name, source, headers, flags)
     )
 
 
@@ -56,10 +81,12 @@ def _compile(name: str, source: bytes, headers: dict[bytes, bytes], flags: list[
         if status:
             log = b" " * _checked(nvrtc.nvrtcGetProgramLogSize(program))[0]
             nvrtc.nvrtcGetProgramLog(program, log)
-            raise RuntimeError(f"NVRTC cannot compile {name}.cu with {flags}:\n{log.decode()}")
-        binary = b" " * _checked(nvrtc.nvrtcGetCUBINSize(program))[0]
-        _checked(nvrtc.nvrtcGetCUBIN(program, binary))
-        return binary
+            raise Unavailable(f"cannot be compiled from {name}.cu with {flags}:\n{log.decode()}")
+        (size,), get = _checked(nvrtc.nvrtcGetCUBINSize(program)), nvrtc.nvrtcGetCUBIN
+        if not size:  # a virtual architecture has no machine code
+            (size,), get = _checked(nvrtc.nvrtcGetPTXSize(program)), nvrtc.nvrtcGetPTX
+        _checked(get(program, code := b" " * size))
+        return code
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

@@ -154,7 +154,7 @@ def _int8(layer: Layer, format: Scaled, block: int) -> tuple[Marker, Tensors]:
     marker: Marker = {"format": "int8_tensorwise"}
     if block > 1:
         marker |= {"convrot": True, "convrot_groupsize": block}
-    codes = format.codec.operand(layer.tensors, layer.shape)
+    codes = format.codec.matrix(layer.tensors, layer.shape[1]).values()
     return marker, {"weight": codes, "weight_scale": layer.tensors["scales"][:, None]}
 
 
@@ -167,7 +167,7 @@ def _int4(layer: Layer, format: Scaled, block: int) -> tuple[Marker, Tensors]:
     marker: Marker = {"format": "convrot_w4a4", "convrot_groupsize": block}
     if format.activations == "int8":
         marker["linear_dtype"] = "int8"
-    nibbles = format.codec.operand(layer.tensors, layer.shape).view(torch.uint8) & 15
+    nibbles = format.codec.matrix(layer.tensors, layer.shape[1]).values().view(torch.uint8) & 15
     weight = packing.pack_bits(nibbles, 4).view(torch.int8)
     return marker, {"weight": weight, "weight_scale": layer.tensors["scales"]}
 

@@ -9,9 +9,9 @@ from diffusers.models.transformers import transformer_z_image as upstream
 from torch import Tensor, nn
 
 from narrowlab.integrations.fusion.block import FusedBlock, format_for, is_watched
-from narrowlab.ops.producers.public import adaln, swiglu
-from narrowlab.ops.residual import gated_residual
-from narrowlab.ops.rope import norm_rope
+from narrowlab.ops.elementwise.residual import gated_residual
+from narrowlab.ops.elementwise.rope import norm_rope
+from narrowlab.ops.quantize.public import adaln, swiglu
 
 
 # It keeps the name, by which diffusers finds the blocks to compile, and to offload whole.

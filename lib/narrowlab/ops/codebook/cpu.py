@@ -8,24 +8,34 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from narrowlab.numerics.minifloat import decode_e4m3
-from narrowlab.ops.arguments import expect
-from narrowlab.ops.codebook import dense
 from narrowlab.ops.codebook.reference import CodebookWeight
-from narrowlab.ops.dispatch import Impl
+from narrowlab.ops.dispatch import Impl, require
+from narrowlab.ops.matrix import Matrix
 from narrowlab.runtime import cpp
+from narrowlab.runtime.binaries import Unavailable
+from narrowlab.runtime.builder import PlanBuilder
 
 PROBLEM = struct.Struct("4P" + "Pq" * 4 + "5q")  # `Problem` in codebook_cpu.cpp
 NATIVE = (torch.float32, torch.bfloat16)  # torch converts any other type
 
 
-def impls(target: str, emulated: bool = False) -> list[Impl]:
-    """The function `target`, once for each instruction set."""
+def impls(function: Callable[..., Tensor], emulated: bool = False) -> list[Impl]:
+    """`function`, once for each instruction set."""
     return [
-        Impl(name, target, partial(_why_not, name), emulated, device="cpu", bound=(name,))
+        Impl(name, partial(_plan, name, function), emulated=emulated, device="cpu")
         for name in cpp.INSTRUCTION_SETS
     ]
+
+
+def _plan(
+    instruction_set: str, function: Callable[..., Tensor], plan: PlanBuilder, y: Tensor, *rest: Any
+) -> None:
+    kernel = _kernel(instruction_set)
+    require(not isinstance(kernel, str), str(kernel))
+    plan.call(function, instruction_set, *plan.dense(rest), into=y)
 
 
 @cache
@@ -33,23 +43,10 @@ def _kernel(instruction_set: str) -> Callable[[bytes], int] | str:
     """Or why there is none, so that a build fails only once."""
     try:
         function = cpp.library("codebook_cpu", instruction_set).codebook_cpu
-    except cpp.Unavailable as error:
+    except Unavailable as error:
         return str(error)
     function.argtypes = [ctypes.c_char_p]
     return function
-
-
-def _why_not(instruction_set: str, first: Tensor, *_: Any) -> str | None:
-    if not first.is_cpu:
-        return "needs tensors on the CPU"
-    kernel = _kernel(instruction_set)
-    return kernel if isinstance(kernel, str) else None
-
-
-def why_not_amx(x: Tensor, *_: Any) -> str | None:
-    if x.dtype != torch.bfloat16 or not torch.cpu._is_amx_tile_supported():
-        return "needs bf16 inputs, and a CPU with Intel's matrix extensions"
-    return _why_not("avx512", x)
 
 
 @cache
@@ -68,8 +65,6 @@ def fill(
     """Write x·Wᵀ + bias to `y`, or with no `x`, W. Returns the threads that took part."""
     kernel = _kernel(instruction_set)
     assert not isinstance(kernel, str)
-    if bias is not None:  # a layer's may have been replaced by anything
-        expect("bias", bias, (weight.n,), bias.dtype, y.device)
     centroids, blocks = weight.centroids.float(), (0, 0)
     if block_scales is not None:
         blocks = block_scales.data_ptr(), _e4m3_values().data_ptr()
@@ -90,35 +85,36 @@ def _native(tensor: Tensor | None) -> Tensor | None:
     return tensor if tensor is None or tensor.dtype in NATIVE else tensor.float()
 
 
-def linear(
-    instruction_set: str, x: Tensor, weight: CodebookWeight, bias: Tensor | None, out: Tensor | None
-) -> Tensor:
-    y = x.new_empty(x.shape[0], weight.n) if out is None else out
-    fill(instruction_set, y, x, weight, bias)
+def linear(instruction_set: str, x: Tensor, weight: CodebookWeight, bias: Tensor | None) -> Tensor:
+    fill(instruction_set, y := x.new_empty(x.shape[0], weight.n), x, weight, bias)
     return y
 
 
 def linear_int8(
-    instruction_set: str,
-    codes: Tensor,
-    scales: Tensor,
-    weight: CodebookWeight,
-    bias: Tensor | None,
-    dtype: torch.dtype,
+    instruction_set: str, a: Matrix, weight: CodebookWeight, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     """The integers are summed in fp32, which is exact up to 2²⁴."""
     assert weight.step is not None
-    unscaled = weight._replace(norms=scales.new_ones(weight.n))
-    fill(instruction_set, y := scales.new_empty(len(codes), weight.n), codes, unscaled)
-    y.mul_(scales[:, None] * (weight.norms.float() * weight.step))
+    unscaled = weight._replace(norms=a.scales.new_ones(weight.n))
+    fill(instruction_set, y := a.scales.new_empty(a.rows, weight.n), a.codes, unscaled)
+    y.mul_(a.scales[:, None] * (weight.norms.float() * weight.step))
     return (y if bias is None else y.add_(bias)).to(dtype)
 
 
-def decode(instruction_set: str, into: Tensor, weight: CodebookWeight) -> Tensor:
-    fill(instruction_set, into, None, weight)
-    return into
+def decode(instruction_set: str, weight: CodebookWeight, dtype: torch.dtype) -> Tensor:
+    fill(
+        instruction_set, y := weight.norms.new_empty(weight.n, weight.k, dtype=dtype), None, weight
+    )
+    return y
 
 
-def amx(x: Tensor, weight: CodebookWeight, bias: Tensor | None, out: Tensor | None) -> Tensor:
+def amx(
+    plan: PlanBuilder, y: Tensor, x: Tensor, weight: CodebookWeight, bias: Tensor | None
+) -> None:
     """torch's bf16 product has matrix units there. The decoded weight lives for this call only."""
-    return dense.multiply(x, decode("avx512", x.new_empty(weight.n, weight.k), weight), bias, out)
+    has_units = x.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
+    require(has_units, "needs bf16 inputs, and a CPU with Intel's matrix extensions")
+    _plan(
+        "avx512", decode, plan, values := plan.empty((weight.n, weight.k), x.dtype), weight, x.dtype
+    )
+    plan.call(functional.linear, x, values, plan.cast(bias, x.dtype), into=y)

@@ -5,12 +5,15 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
+from narrowlab.numerics import packing
 from narrowlab.numerics.sizes import ceil_div
 from narrowlab.ops import codebook
-from narrowlab.ops.arguments import expect, expect_apart, expect_floats, refuse_gradient
-from narrowlab.ops.codebook.reference import CodebookWeight
-from narrowlab.ops.opaque import register
-from narrowlab.ops.weight_only.public import check_input
+from narrowlab.ops.arguments import FLOATS, delivered, expect, expect_rows
+from narrowlab.ops.codebook.reference import CodebookWeight, pack
+from narrowlab.ops.dispatch import expect_impl
+from narrowlab.ops.entry import Entry
+from narrowlab.runtime.builder import PlanBuilder
+from narrowlab.runtime.plan import TENSORS
 
 
 def matmul_packed_weight(
@@ -32,33 +35,8 @@ def matmul_packed_weight(
     is what `pack_indices` gives, and `centroids` are 2**bits fp32 values. Sums are in fp32, and
     the result has the dtype of `x`, to which tensor cores also round the weights.
     """
-    bits, n, k = _check_stream(packed, bits, out_features, in_features)
-    device = packed.device
-    expect_floats("x", x, x)
-    check_input(x, k, device)
-    expect("centroids", centroids, (2**bits,), torch.float32, device)
-    _expect_vector("row_norms", row_norms, n, x)
-    if bias is not None:
-        _expect_vector("bias", bias, n, x)
-    refuse_gradient("matmul_packed_weight", x, row_norms, centroids, bias, out)
-    rows = (x if x.ndim == 2 else x.reshape(-1, k)).contiguous()
-    if out is not None:
-        expect("out", out, (*x.shape[:-1], n), x.dtype, device)
-        inputs = {"x": rows, "row_norms": row_norms, "centroids": centroids, "bias": bias}
-        for name, other in inputs.items():
-            if other is not None:
-                expect_apart("out", out, name, other)
-    if torch.compiler.is_compiling():
-        y = torch.ops.narrowlab.codebook_linear(
-            rows, packed, row_norms, centroids, bias, bits, impl
-        )
-        y = y.view(*x.shape[:-1], n)
-        return y if out is None else out.copy_(y)
-    target = None if out is None else out.view(-1, n)
-    y = _linear(rows, CodebookWeight(packed, row_norms, centroids, bits, n, k), bias, target, impl)
-    if out is not None:
-        return out
-    return y if x.ndim == 2 else y.view(*x.shape[:-1], n)
+    sizes = _sizes(bits, out_features, in_features)
+    return _matmul(x, packed, row_norms, centroids, bias, *sizes, impl, out=out)
 
 
 def pack_indices(
@@ -67,12 +45,14 @@ def pack_indices(
     """An (N, K) integer matrix as ⌈N·K·bits/8⌉ bytes: row after row, low bit first, unpadded."""
     bits = _whole("bits", bits, most=8)
     if not isinstance(indices, Tensor) or indices.is_floating_point() or indices.is_complex():
-        raise TypeError(f"indices must be a tensor of integers, not {_kind(indices)}")
+        kind = getattr(indices, "dtype", type(indices).__name__)
+        raise TypeError(f"indices must be a tensor of integers, not {kind}")
     if indices.numel() and not torch.compiler.is_compiling():
         low, high = map(int, torch.aminmax(indices))
         if low < 0 or high >= 2**bits:
             raise ValueError(f"{bits}-bit indices run from 0 to {2**bits - 1}, not {low} to {high}")
-    return _delivered(codebook.pack(indices, bits, impl=impl), out)
+    expect_impl("pack_indices", impl, "reference")
+    return delivered(pack(indices, bits), out)
 
 
 def unpack_indices(
@@ -85,19 +65,14 @@ def unpack_indices(
     out: Tensor | None = None,
 ) -> Tensor:
     """The inverse of `pack_indices`, as uint8."""
-    sizes = _check_stream(packed, bits, out_features, in_features)
-    return _delivered(codebook.unpack(packed, *sizes, impl=impl), out)
+    expect_impl("unpack_indices", impl, "reference")
+    bits, n, k = _sizes(bits, out_features, in_features)
+    _check_stream(packed, bits, n, k)
+    return delivered(packing.unpack_bits(packed, bits, n * k).view(n, k), out)
 
 
-def _delivered(result: Tensor, out: Tensor | None) -> Tensor:
-    if out is None:
-        return result
-    expect("out", out, result.shape, result.dtype, result.device)
-    return out.copy_(result)
-
-
-def _kind(value: object) -> object:
-    return value.dtype if isinstance(value, Tensor) else type(value).__name__
+def _sizes(bits: int, n: int, k: int) -> tuple[int, int, int]:
+    return _whole("bits", bits, most=8), _whole("out_features", n), _whole("in_features", k)
 
 
 def _whole(name: str, value: int, most: int = 2**31 - 2**10) -> int:
@@ -108,42 +83,39 @@ def _whole(name: str, value: int, most: int = 2**31 - 2**10) -> int:
     return int(value)
 
 
-def _check_stream(packed: Tensor, bits: int, n: int, k: int) -> tuple[int, int, int]:
-    bits, n, k = _whole("bits", bits, most=8), _whole("out_features", n), _whole("in_features", k)
-    if not isinstance(packed, Tensor):
-        raise TypeError(f"packed must be a tensor, not {_kind(packed)}")
-    if packed.numel() != (size := ceil_div(n * k * bits, 8)):
+def _check_stream(packed: Tensor, bits: int, n: int, k: int) -> None:
+    size = ceil_div(n * k * bits, 8)
+    if isinstance(packed, TENSORS) and packed.numel() != size:
         raise ValueError(
             f"packed must hold {size} bytes for {n}×{k} {bits}-bit indices, not {packed.numel()}"
         )
-    expect("packed", packed, (size,), torch.uint8, packed.device)
-    return bits, n, k
+    expect("packed", packed, (size,), torch.uint8)
 
 
-def _expect_vector(name: str, vector: Tensor, n: int, x: Tensor) -> None:
-    expect_floats(name, vector, x)
-    expect(name, vector, (n,), vector.dtype, vector.device)
-
-
-def _linear(
-    x: Tensor, weight: CodebookWeight, bias: Tensor | None, out: Tensor | None, impl: str
-) -> Tensor:
-    if x.shape[0] == 0:
-        return x.new_empty(0, weight.n)
-    return codebook.linear(x, weight, bias, out, impl=impl)
-
-
-def _opaque(
+def _plan_matmul(
+    plan: PlanBuilder,
     x: Tensor,
     packed: Tensor,
-    norms: Tensor,
+    row_norms: Tensor,
     centroids: Tensor,
     bias: Tensor | None,
     bits: int,
+    n: int,
+    k: int,
     impl: str,
 ) -> Tensor:
-    weight = CodebookWeight(packed, norms, centroids, bits, len(norms), x.shape[1])
-    return _linear(x.contiguous(), weight, bias, None, impl)
+    _check_stream(packed, bits, n, k)
+    expect("x", x, None, *FLOATS)
+    expect_rows("this weight", x, k)
+    expect("centroids", centroids, (2**bits,), torch.float32)
+    expect("row_norms", row_norms, (n,), *FLOATS)
+    if bias is not None:
+        expect("bias", bias, (n,), *FLOATS)
+    weight = CodebookWeight(packed, row_norms, centroids, bits, n, k)
+    y = codebook.linear.plan(plan, plan.rows(x), weight, bias, impl=impl)
+    return plan.reshape(y, *x.shape[:-1], n)
 
 
-register("codebook_linear", _opaque, lambda x, _, norms, *rest: x.new_empty(x.shape[0], len(norms)))
+_matmul = Entry(
+    "matmul_packed_weight", _plan_matmul, lambda x, *rest: x.new_empty(*x.shape[:-1], rest[-3])
+)

@@ -5,9 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from narrowlab.numerics import packing
-from narrowlab.ops.gemm.reference import scaled_gemm
-from narrowlab.runtime.device import without_autocast
+from narrowlab.numerics import lloyd_max, packing, sylvester
+from narrowlab.ops.matrix import Matrix
+from narrowlab.ops.scaled_gemm.reference import scaled_gemm
+
+ACTIVATION_BITS = 4
+SMALLEST_NORM = 1e-10
 
 
 class CodebookWeight(NamedTuple):
@@ -26,32 +29,44 @@ def pack(indices: Tensor, bits: int) -> Tensor:
     return packing.pack_bits(indices.flatten().to(torch.uint8), bits)
 
 
-def unpack(packed: Tensor, bits: int, n: int, k: int) -> Tensor:
-    return packing.unpack_bits(packed, bits, n * k).view(n, k)
-
-
 def _centroids(weight: CodebookWeight) -> Tensor:
     indices = packing.unpack_bits(weight.indices, weight.bits, weight.n * weight.k)
     return weight.centroids.index_select(0, indices.int()).view(weight.n, weight.k)
 
 
-def decode(into: Tensor, weight: CodebookWeight) -> Tensor:
-    """Fill (n, k) `into` with the weight, each value rounded once."""
-    return into.copy_(_centroids(weight).mul_(weight.norms[:, None]))
+def decode(weight: CodebookWeight, dtype: torch.dtype) -> Tensor:
+    """Each value is rounded once."""
+    return _centroids(weight).mul_(weight.norms[:, None]).to(dtype)
 
 
-def linear(x: Tensor, weight: CodebookWeight, bias: Tensor | None, out: Tensor | None) -> Tensor:
+def linear(x: Tensor, weight: CodebookWeight, bias: Tensor | None) -> Tensor:
     """x·Wᵀ + bias for (M, K) `x`, in fp32 from the exact weight, rounded once at the end."""
-    with without_autocast(x.device):
-        y = x.float() @ _centroids(weight).mul_(weight.norms[:, None]).T
-    y = y if bias is None else y.add_(bias)
-    return y.to(x.dtype) if out is None else out.copy_(y)
+    y = x.float() @ decode(weight, torch.float32).T
+    return (y if bias is None else y.add_(bias)).to(x.dtype)
 
 
 def linear_int8(
-    codes: Tensor, scales: Tensor, weight: CodebookWeight, bias: Tensor | None, dtype: torch.dtype
+    a: Matrix, weight: CodebookWeight, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    """The same for int8 tokens with a scale each, against int8 centroids. Sums are exact."""
+    """The same for int8 tokens, against int8 centroids. Sums are exact."""
     assert weight.step is not None
-    row_scales = weight.norms.float() * weight.step
-    return scaled_gemm(codes, scales, _centroids(weight), row_scales, bias, dtype)
+    b = Matrix("int8", weight.k, _centroids(weight), weight.norms.float() * weight.step)
+    return scaled_gemm(a, b, bias, dtype)
+
+
+def rotate(x: Tensor, permutation: Tensor, signs: Tensor) -> Tensor:
+    """(M, K) `x` rotated in fp32, and rounded once to its dtype."""
+    return sylvester.rotate(x, permutation, signs).to(x.dtype)
+
+
+def quantize(x: Tensor, permutation: Tensor, signs: Tensor) -> Matrix:
+    """Each rotated token, over its norm, as the int8 levels of its nearest 4-bit centroids.
+
+    Its scale is its norm times the unit of those levels.
+    """
+    book = lloyd_max.codebook(ACTIVATION_BITS, x.shape[1])
+    norms = x.float().square().sum(1).sqrt_()
+    unit = sylvester.rotate(x, permutation, signs).div_(norms[:, None] + SMALLEST_NORM)
+    nearest = torch.bucketize(unit, unit.new_tensor(book.boundaries), out_int32=True)
+    codes = x.new_tensor(book.levels, dtype=torch.int8).index_select(0, nearest.flatten())
+    return Matrix("int8", x.shape[1], codes.view(x.shape), norms.mul_(book.step))

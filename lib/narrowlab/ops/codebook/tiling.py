@@ -1,11 +1,9 @@
 """How the wgmma kernel divides a product into blocks, and when it should. Fitted on an H200."""
 
-from functools import lru_cache
-
 from narrowlab.numerics.sizes import ceil_div
 
 OUTPUTS = 128  # of a block
-TOKENS = (16, 32, 48, 64, 80, 104, 112, 128, 160, 208, 256)  # each is a kernel to compile
+TOKENS = (64, 104, 128, 256)  # few, since each is a kernel that stalls a call to be compiled
 # What decoding costs, in tokens: inside a block, and as a pass of its own before a dense product.
 DECODING_INSIDE, DECODING_BEFORE = 80, 250
 
@@ -14,7 +12,6 @@ def _waves(m: int, n: int, sms: int, tokens: int) -> int:
     return ceil_div(ceil_div(m, tokens) * ceil_div(n, OUTPUTS), sms)
 
 
-@lru_cache(maxsize=4096)
 def tokens_a_block(m: int, n: int, sms: int) -> int:
     return min(TOKENS, key=lambda tokens: _waves(m, n, sms, tokens) * (DECODING_INSIDE + tokens))
 

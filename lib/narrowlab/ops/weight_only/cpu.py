@@ -23,12 +23,10 @@ def linear(
     weight: PackedWeight,
     bias: Tensor | None,
     activation: str | None,
-    out: Tensor | None,
 ) -> Tensor:
     (n, k), bits = weight.shape, weight.bits
     norms = weight.scales.expand(n).contiguous()
     u = x.new_empty(x.shape[0], n, dtype=torch.float32 if activation else x.dtype)
     indexed = CodebookWeight(weight.codes, norms, _values(bits), bits, n, k)
     fill(instruction_set, u, x, indexed, bias, weight.block_scales)
-    y = activate(u, activation)
-    return y.to(x.dtype) if out is None else out.copy_(y)
+    return activate(u, activation).to(x.dtype)

@@ -1,15 +1,19 @@
 """The weight-only ops as `nl.ops` offers them: arguments checked, and open to `torch.compile`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from narrowlab.numerics import nvfp4
 from narrowlab.numerics.swizzle import padded_shape
 from narrowlab.ops import weight_only
-from narrowlab.ops.arguments import expect, expect_apart, needs_gradient
-from narrowlab.ops.opaque import register
-from narrowlab.ops.weight_only.reference import GATED, PackedWeight
+from narrowlab.ops.arguments import delivered, expect, expect_rows
+from narrowlab.ops.dispatch import expect_impl
+from narrowlab.ops.entry import Entry
+from narrowlab.ops.weight_only.reference import PackedWeight
 from narrowlab.results.wording import suggest
+from narrowlab.runtime.builder import PlanBuilder
 
 BITS = {"w4a16": 4, "w8a16": 8}
 Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
@@ -34,16 +38,14 @@ def quantize_weight(
         raise ValueError(f"{format!r} is not a weight-only format; {suggest(format, BITS)}")
     if weight.ndim != 2 or not weight.is_floating_point() or not weight.numel():
         raise ValueError(f"weight must be a float matrix, not {weight.dtype} {tuple(weight.shape)}")
-    n, k = weight.shape
-    _check_k(k)
-    if out is not None:
-        _check_packed("out", out, bits, n, k, weight.device)
-    packed = weight_only.quantize(weight.detach().contiguous(), bits, impl=impl)
+    expect_impl("quantize_weight", impl, "reference")
+    _check("out", out, bits, *weight.shape)
+    packed = weight_only.quantize(weight.detach().contiguous(), bits)
     if not torch.compiler.is_compiling() and not packed.scales.isfinite().all():
         raise ValueError("weight holds NaN or infinity")
-    for target, source in zip(out or (), packed, strict=False):
-        if target is not None and source is not None:
-            target.copy_(source)
+    for name, source, target in zip(packed._fields, packed, out or (), strict=False):
+        if source is not None:
+            delivered(source, target, f"out.{name}")
     return out or packed
 
 
@@ -55,16 +57,7 @@ def dequantize_weight(
     out: Tensor | None = None,
 ) -> Tensor:
     """The (N, K) weight, each value rounded once to `dtype`."""
-    n, k = _check_weight(weight)
-    if not dtype.is_floating_point or dtype.itemsize < 2:
-        raise ValueError(f"dtype must be a float of 16 bits or more, not {dtype}")
-    if out is not None:
-        expect("out", out, (n, k), dtype, weight.codes.device)
-    run = (
-        torch.ops.narrowlab.weight_only_dequantize if torch.compiler.is_compiling() else _dequantize
-    )
-    values = run(*weight, dtype, impl)
-    return values if out is None else out.copy_(values)
+    return _dequantize(*_parts(weight), dtype, impl, out=out)
 
 
 def weight_only_linear(
@@ -76,94 +69,67 @@ def weight_only_linear(
     out: Tensor | None = None,
 ) -> Tensor:
     """x·Wᵀ + bias for `x` of shape (..., K), summed in fp32 and rounded to its dtype."""
-    (n, k), device = _check_weight(weight), weight.codes.device
-    check_input(x, k, device)
-    if bias is not None:
-        expect("bias", bias, (n,), x.dtype, device)
-    if needs_gradient(x, bias, out):
-        raise RuntimeError("this op has no gradient; a layer from nl.quantize has")
-    rows = x.reshape(-1, k).contiguous()
-    if out is None:
-        return linear(rows, weight, bias, None, None, impl).view(*x.shape[:-1], n)
-    expect("out", out, (*x.shape[:-1], n), x.dtype, device)
-    expect_apart("out", out, "x", rows)
-    linear(rows, weight, bias, None, out.view(-1, n), impl)
-    return out
+    return _linear(x, *_parts(weight), bias, impl, out=out)
 
 
-def check_input(x: Tensor, k: int, device: torch.device) -> None:
-    if x.ndim == 0 or x.shape[-1] != k or not x.is_floating_point() or x.device != device:
-        raise ValueError(
-            f"x must be floats of shape (..., {k}) on {device}, "
-            f"not {x.dtype} of shape {tuple(x.shape)} on {x.device}"
-        )
+def checked(codes: Tensor, scales: Tensor, block_scales: Tensor | None) -> PackedWeight:
+    if codes.ndim != 2 or not codes.numel():
+        raise TypeError("weight must be a PackedWeight of a matrix, as quantize_weight returns")
+    weight = PackedWeight(codes, scales, block_scales)
+    _check("weight", weight, weight.bits, *weight.shape)
+    return weight
 
 
-def linear(
-    x: Tensor,
-    weight: PackedWeight,
-    bias: Tensor | None,
-    activation: str | None,
-    out: Tensor | None,
+def _parts(weight: PackedWeight) -> PackedWeight:
+    if not isinstance(weight, PackedWeight):
+        raise TypeError(f"weight must be a PackedWeight, not {type(weight).__name__}")
+    return weight
+
+
+def _check(name: str, weight: PackedWeight | None, bits: int, n: int, k: int) -> None:
+    if k % nvfp4.BLOCK:
+        raise ValueError(f"weight-only formats need K divisible by 16, got {k}; pad the weight")
+    for key, slot in layout(bits, n, k).items() if weight else ():
+        expect(f"{name}.{key}", getattr(weight, key), *slot)
+
+
+def _plan_dequantize(
+    plan: PlanBuilder,
+    codes: Tensor,
+    scales: Tensor,
+    block_scales: Tensor | None,
+    dtype: torch.dtype,
     impl: str,
 ) -> Tensor:
-    """For contiguous (M, K) `x`, and arguments that have been checked."""
-    if torch.compiler.is_compiling():
-        y = torch.ops.narrowlab.weight_only_linear(x, *weight, bias, activation, impl)
-        return y if out is None else out.copy_(y)
-    if x.shape[0] == 0:
-        return _empty(x, weight.codes, activation) if out is None else out
-    return weight_only.linear(x, weight, bias, activation, out, impl=impl)
+    if not dtype.is_floating_point or dtype.itemsize < 2:
+        raise ValueError(f"dtype must be a float of 16 bits or more, not {dtype}")
+    return weight_only.dequantize.plan(plan, checked(codes, scales, block_scales), dtype, impl=impl)
 
 
-def _check_k(k: int) -> None:
-    if k % nvfp4.BLOCK or not k:
-        raise ValueError(f"weight-only formats need K divisible by 16, got {k}; pad the weight")
-
-
-def _check_weight(weight: PackedWeight) -> tuple[int, int]:
-    if not isinstance(weight, PackedWeight) or weight.codes.ndim != 2 or not weight.codes.numel():
-        raise TypeError("weight must be a PackedWeight of a matrix, as quantize_weight returns")
-    n, k = weight.shape
-    _check_k(k)
-    _check_packed("weight", weight, weight.bits, n, k, weight.codes.device)
-    return n, k
-
-
-def _check_packed(
-    name: str, weight: PackedWeight, bits: int, n: int, k: int, device: torch.device
-) -> None:
-    for key, (shape, dtype) in layout(bits, n, k).items():
-        expect(f"{name}.{key}", getattr(weight, key), shape, dtype, device)
-
-
-def _empty(x: Tensor, codes: Tensor, activation: str | None) -> Tensor:
-    return x.new_empty((x.shape[0], codes.shape[0] // (2 if activation in GATED else 1)))
-
-
-def _linear(
+def _plan_linear(
+    plan: PlanBuilder,
     x: Tensor,
     codes: Tensor,
     scales: Tensor,
-    blocks: Tensor | None,
+    block_scales: Tensor | None,
     bias: Tensor | None,
-    activation: str | None,
     impl: str,
 ) -> Tensor:
-    return linear(x.contiguous(), PackedWeight(codes, scales, blocks), bias, activation, None, impl)
+    n, k = (weight := checked(codes, scales, block_scales)).shape
+    expect_rows("this weight", x, k)
+    if bias is not None:
+        expect("bias", bias, (n,), x.dtype)
+    y = weight_only.linear.plan(plan, plan.rows(x), weight, bias, None, impl=impl)
+    return plan.reshape(y, *x.shape[:-1], n)
 
 
-def _dequantize(
-    codes: Tensor, scales: Tensor, blocks: Tensor | None, dtype: torch.dtype, impl: str
-) -> Tensor:
-    return weight_only.dequantize(codes, scales, blocks, dtype, impl=impl)
+def _empty_weight(*given: Any) -> Tensor:
+    return given[0].new_empty(PackedWeight(*given[:3]).shape, dtype=given[3])
 
 
-register("weight_only_linear", _linear, lambda x, codes, *rest: _empty(x, codes, rest[-2]))
-register(
-    "weight_only_dequantize",
-    _dequantize,
-    lambda codes, scales, blocks, dtype, impl: codes.new_empty(
-        PackedWeight(codes, scales, blocks).shape, dtype=dtype
-    ),
+_dequantize = Entry("dequantize_weight", _plan_dequantize, _empty_weight)
+_linear = Entry(
+    "weight_only_linear",
+    _plan_linear,
+    lambda x, codes, *_: x.new_empty(*x.shape[:-1], codes.shape[0]),
 )

@@ -8,7 +8,6 @@ from torch.nn import functional
 
 from narrowlab.numerics import integers, nvfp4
 from narrowlab.numerics.swizzle import swizzle, unswizzle
-from narrowlab.runtime.device import without_autocast
 
 GATED = ("swiglu", "geglu")
 ACTIVATIONS = (*GATED, "gelu")
@@ -39,9 +38,8 @@ def quantize(weight: Tensor, bits: int) -> PackedWeight:
     return PackedWeight(codes, scale, swizzle(block_scales))
 
 
-def dequantize(
-    codes: Tensor, scales: Tensor, block_scales: Tensor | None, dtype: torch.dtype
-) -> Tensor:
+def dequantize(weight: PackedWeight, dtype: torch.dtype) -> Tensor:
+    codes, scales, block_scales = weight
     if block_scales is None:
         return (codes * scales[:, None]).to(dtype)
     plain = unswizzle(block_scales, codes.shape[0], 2 * codes.shape[1] // nvfp4.BLOCK)
@@ -58,11 +56,7 @@ def activate(u: Tensor, activation: str | None) -> Tensor:
     return up * (functional.silu(gate) if activation == "swiglu" else activate(gate, "gelu"))
 
 
-def linear(
-    x: Tensor, weight: PackedWeight, bias: Tensor | None, activation: str | None, out: Tensor | None
-) -> Tensor:
+def linear(x: Tensor, weight: PackedWeight, bias: Tensor | None, activation: str | None) -> Tensor:
     """act(x·Wᵀ + bias) for (M, K) `x`, in fp32 from the exact weight, rounded once at the end."""
-    with without_autocast(x.device):
-        u = x.float() @ dequantize(*weight, torch.float32).T
-    y = activate(u if bias is None else u.add_(bias), activation)
-    return y.to(x.dtype) if out is None else out.copy_(y)
+    u = x.float() @ dequantize(weight, torch.float32).T
+    return activate(u if bias is None else u.add_(bias), activation).to(x.dtype)

@@ -56,7 +56,7 @@ class Packed(nn.Module):
 class Decoding(Packed):
     def forward(self, x: Tensor) -> Tensor:
         weight = CodebookWeight(self.indices, self.norms, self.centroids, self.bits, self.n, self.k)
-        return functional.linear(x, codebook.decode(x.new_empty(self.n, self.k), weight), self.bias)
+        return functional.linear(x, codebook.decode(weight, x.dtype), self.bias)
 
 
 def gaussian(rows: int, columns: int, seed: int, device: torch.device) -> Tensor:
@@ -85,9 +85,8 @@ class Bench:
         self.bias = (
             parameters.place(gaussian(1, n, seed + 2, device)[0]) if parameters.bias else None
         )
-        into = self.x.new_empty(n, k, dtype=torch.float32)
-        self.decoded = codebook.decode(into, self.weight, impl="reference")
-        self.exact = codebook.linear(self.x.float(), self.weight, self.bias, None, impl="reference")
+        self.decoded = codebook.decode(self.weight, torch.float32, impl="reference")
+        self.exact = codebook.linear(self.x.float(), self.weight, self.bias, impl="reference")
 
     def check(self, entry: Entry) -> Checked:
         dtype = DENSE.get(entry.contender, self.dtype)

@@ -1,0 +1,1 @@
+"""What lies between the products of a fused block, each in one pass over its input."""

@@ -1,0 +1,53 @@
+"""Quantizing activations: a norm or an activation, modulation, rotation and rounding, in one pass.
+
+A layer's own `quantize_tokens` is a producer with only the last two.
+"""
+
+from itertools import starmap
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowlab.ops.dispatch import Impl, Op, in_triton
+from narrowlab.ops.matrix import Matrix
+from narrowlab.ops.quantize import cuda, reference
+from narrowlab.ops.quantize.spec import ActivationType, Operands, Spec, as_matrix, output_layout
+from narrowlab.ops.self_check import ROWS
+from narrowlab.runtime.builder import PlanBuilder
+
+__all__ = ["ActivationType", "produce", "quantize_tokens"]
+
+
+def _tokens(plan: PlanBuilder, x: Tensor, type: ActivationType, rotation: int) -> Matrix:
+    layout = output_layout(x.shape, type, x.dtype, swizzled=False)
+    return as_matrix(type, x.shape[1], *starmap(plan.empty, layout.values()))
+
+
+def _produced(plan: PlanBuilder, x: Tensor, operands: Operands, spec: Spec) -> list[Tensor]:
+    return [plan.empty(*slot) for slot in output_layout(x.shape, spec.type, spec.dtype).values()]
+
+
+def _sample(x: Tensor, operands: Operands, spec: Spec) -> tuple[Any, ...]:
+    tokens = torch.arange(min(len(x), ROWS), device=x.device)
+    cut = [
+        one if one is None or one.ndim == 1 else one[tokens // (len(x) // len(one))]
+        for one in operands
+    ]
+    return x[:ROWS], Operands(*cut), spec
+
+
+quantize_tokens = Op(
+    "quantize",
+    reference.quantize_tokens,
+    _tokens,
+    Impl("cuda", cuda.quantize_tokens),
+    Impl("triton", in_triton(f"{__name__}.triton_fused:quantize_tokens")),
+)
+produce = Op(
+    "produce",
+    reference.produce,
+    _produced,
+    Impl("cuda", cuda.produce),
+    sample=_sample,
+)

@@ -1,0 +1,30 @@
+"""The product of two quantized matrices, with row scales and bias in its epilogue."""
+
+from typing import Any
+
+from narrowlab.ops.dispatch import Impl, Op, in_triton
+from narrowlab.ops.matrix import Matrix
+from narrowlab.ops.scaled_gemm import gemv, reference, scaled_mm, wgmma
+from narrowlab.runtime.target import Target
+
+__all__ = ["scaled_gemm"]
+
+
+def _is_small(target: Target, a: Matrix, b: Matrix, *_: Any) -> bool:
+    """Then a call of torch's costs the host more than its kernel can save."""
+    return a.encoding != "nvfp4" and (a.rows <= 16 or a.rows * b.rows * a.k <= 2**30)
+
+
+scaled_gemm = Op(
+    "gemm",
+    reference.scaled_gemm,
+    lambda plan, a, b, bias, dtype: plan.empty((a.rows, b.rows), dtype),
+    Impl(
+        "gemv", gemv.scaled_gemm, lambda _, a, *rest: a.rows > gemv.MOST_TOKENS or not a.is_integer
+    ),
+    Impl("wgmma", wgmma.scaled_gemm, lambda _, a, *rest: not a.is_integer),
+    Impl("scaled_mm", scaled_mm.scaled_gemm, _is_small),
+    Impl("triton_tma", in_triton(f"{__name__}.triton_tma:scaled_gemm")),
+    Impl("triton", in_triton(f"{__name__}.triton_tiled:scaled_gemm")),
+    arithmetic=True,
+)
