@@ -3,6 +3,7 @@ import torch
 
 from narrowlab.ops import dispatch, entry, self_check
 from narrowlab.ops.dispatch import FallbackWarning, Impl, Op, in_triton, require, trace
+from narrowlab.runtime.binaries import BuildFailed
 from narrowlab.runtime.device import ADA
 from narrowlab.runtime.target import Target
 
@@ -62,6 +63,15 @@ def test_a_trace_can_hold_a_call_that_has_a_plan_to_its_reference():
 def test_falling_back_warns(untested_gpu, planner, reason):
     with pytest.warns(FallbackWarning, match=f"negate runs its PyTorch reference.*{reason}"):
         assert torch.equal(op_with(Impl("picky", planner))(X), -X)
+
+
+def test_so_does_a_kernel_that_fails_to_build_where_another_can_serve(untested_gpu):
+    def broken(plan, y, x):
+        raise BuildFailed("cannot be compiled")
+
+    op = op_with(Impl("broken", broken), calling("good", torch.neg, "cuda"))
+    with pytest.warns(FallbackWarning, match="'broken' is off: it cannot be compiled"):
+        assert torch.equal(op(X), -X)
 
 
 @pytest.mark.parametrize(

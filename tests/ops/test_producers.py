@@ -147,6 +147,7 @@ def test_old_contents_of_out_are_all_overwritten(device, out_format, shape):
         assert nl.ops.adaln(x, out_format=out_format, out=out) is out and same(out, expected)
     if out_format == "nvfp4":
         blocks = out.block_scales
+        assert out.tokens().block_scales.shape == (x.numel() // 80, 5)
         assert torch.equal(swizzle(unswizzle(blocks, x.numel() // 80, 5)), blocks)
 
 

@@ -90,12 +90,8 @@ class Codebook(Format):
         weight = plan.empty(shape, gradient.dtype)
         plan.call(_decode, self.weight(tensors, shape), weight.dtype, into=weight)
         rotated = plan_product(plan, gradient, weight)
-        return plan.call(
-            codebook.unrotate,
-            rotated,
-            *_basis(tensors),
-            into=plan.empty(rotated.shape, rotated.dtype),
-        )
+        plain = plan.empty(rotated.shape, rotated.dtype)
+        return plan.call(codebook.unrotate, rotated, *_basis(tensors), into=plain)
 
     def weight(self, tensors: Tensors, shape: Shape) -> CodebookWeight:
         """In the rotated basis."""

@@ -125,10 +125,8 @@ def _plan_multiply(
     n: int,
     k: int,
 ) -> Tensor:
-    x, (format, tensors) = (
-        Activations(input, scales, block_scales, made, dtype),
-        _checked(weight, spec, n, k),
-    )
+    x = Activations(input, scales, block_scales, made, dtype)
+    format, tensors = _checked(weight, spec, n, k)
     if (wanted := format.input_format(tensors, (n, k))) is None:
         raise ValueError(f"this {format.name} layer takes only floats, not {made}")
     if (made, x.shape[-1]) != (wanted, k):

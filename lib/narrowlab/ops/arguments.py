@@ -22,10 +22,8 @@ def expect(name: str, tensor: Any, shape: tuple[int, ...] | None, *dtypes: torch
         return
     wanted, found = " or ".join(map(str, dtypes)), str(tensor.dtype)
     if shape is not None:
-        wanted, found = (
-            f"{wanted} of shape {tuple(shape)}",
-            f"{found} of shape {tuple(tensor.shape)}",
-        )
+        wanted = f"{wanted} of shape {tuple(shape)}"
+        found = f"{found} of shape {tuple(tensor.shape)}"
     raise BadArgument(f"{name} must be {wanted}, not {found}")
 
 

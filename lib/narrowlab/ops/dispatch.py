@@ -14,7 +14,7 @@ from narrowlab.ops.entry import Entry
 from narrowlab.ops.matrix import Matrix
 from narrowlab.ops.tracing import FallbackWarning, trace, traces
 from narrowlab.runtime import nvrtc
-from narrowlab.runtime.binaries import Unavailable
+from narrowlab.runtime.binaries import BuildFailed, Unavailable
 from narrowlab.runtime.builder import PlanBuilder
 from narrowlab.runtime.device import AMPERE
 from narrowlab.runtime.plan import Launch, replaced, tensors_in
@@ -98,11 +98,8 @@ class Op:
         """Add the steps of the fastest implementation that applies, and return the results."""
         if impl != "auto":
             expect_impl(self.name, impl, *self.impls)
-        out, target, reason = (
-            self.outputs(plan, *arguments) if out is None else out,
-            plan.target,
-            None,
-        )
+        out = self.outputs(plan, *arguments) if out is None else out
+        target, reason = plan.target, None
         if not _first(out).numel():
             return out
         if impl != "auto":
@@ -138,6 +135,8 @@ class Op:
                 self._plan_check(plan, impl, before[0], out, arguments)
         except Unavailable as error:
             plan.rewind(before)
+            if isinstance(error, BuildFailed):
+                _warn_once(f"{self.name}'s impl {impl.name!r} is off: it {error}")
             return str(error)
         plan.chosen[self.name] = impl
         return None

@@ -21,10 +21,8 @@ def examples(x: torch.Tensor) -> dict[str, tuple[Op, *tuple[Any, ...]]]:
     """Every op, with arguments that are made from a square `x`."""
     k, dtype, few, heads = len(x), x.dtype, x[:4], x.view(2, -1, 4, 32)
     int8, fp8, fp4 = (reference.quantize_tokens(x, one, 1) for one in ("int8", "e4m3", "nvfp4"))
-    packed, four = (
-        Matrix("packed", k, fp4.codes, int8.scales, bits=4),
-        replaced(int8, torch.Tensor, lambda one: one[:4]),
-    )
+    packed = Matrix("packed", k, fp4.codes, int8.scales, bits=4)
+    four = replaced(int8, torch.Tensor, lambda one: one[:4])
     w4, basis = weight_only.quantize(x, 4), sylvester.draw(k, x.device)
     indexed = codebook.CodebookWeight(fp4.codes.flatten(), x[0], x[1, :16].float(), 4, k, k)
     leveled = indexed._replace(centroids=int8.codes[0, :16], step=int8.scales[:1])
@@ -37,7 +35,7 @@ def examples(x: torch.Tensor) -> dict[str, tuple[Op, *tuple[Any, ...]]]:
         "dequantize FP8": (decode.dequantize, fp8, dtype),
         "int8 GEMM": (scaled_gemm, int8, int8, x[0], dtype),
         "packed GEMM, few tokens": (scaled_gemm, four, packed, x[0], dtype),
-        "FP8 GEMM": (scaled_gemm, fp8, fp8, x[0], dtype),
+        "FP8 GEMM": (scaled_gemm, fp8, fp8._replace(codes=fp8.codes.T), x[0], dtype),
         "NVFP4 GEMM": (scaled_gemm, fp4, fp4, x[0], dtype),
         "16-bit gradient": (gradient.float_gradient, x, int8, 256),
         "int8 gradient": (gradient.int8_gradient, x, int8, 256),

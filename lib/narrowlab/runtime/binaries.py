@@ -15,6 +15,10 @@ class Unavailable(RuntimeError):
     """Its text says why, and follows "the kernel"."""
 
 
+class BuildFailed(Unavailable):
+    """A kernel that should have served did not compile."""
+
+
 def folder() -> Path:
     if chosen := os.environ.get("NARROWLAB_CACHE"):
         return Path(chosen)

@@ -27,10 +27,8 @@ class TensorMap(NamedTuple):
     def boxes(self, at: int) -> driver.Boxes:
         matrix, box_rows, box_columns, itemsize, swizzle, promotion_bytes = self
         rows, columns = matrix.shape
-        row_bytes, options = (
-            columns * matrix.itemsize,
-            driver.map_options(itemsize, swizzle, promotion_bytes),
-        )
+        row_bytes = columns * matrix.itemsize
+        options = driver.map_options(itemsize, swizzle, promotion_bytes)
         return driver.Boxes(
             at, row_bytes // itemsize, rows, row_bytes, box_columns, box_rows, *options
         )

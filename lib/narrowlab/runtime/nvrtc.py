@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from narrowlab.runtime import binaries
-from narrowlab.runtime.binaries import Unavailable
+from narrowlab.runtime.binaries import BuildFailed
 from narrowlab.runtime.paths import bundled
 from narrowlab.runtime.target import Capability, Target
 
@@ -81,7 +81,7 @@ def _compile(name: str, source: bytes, headers: dict[bytes, bytes], flags: list[
         if status:
             log = b" " * _checked(nvrtc.nvrtcGetProgramLogSize(program))[0]
             nvrtc.nvrtcGetProgramLog(program, log)
-            raise Unavailable(f"cannot be compiled from {name}.cu with {flags}:\n{log.decode()}")
+            raise BuildFailed(f"cannot be compiled from {name}.cu with {flags}:\n{log.decode()}")
         (size,), get = _checked(nvrtc.nvrtcGetCUBINSize(program)), nvrtc.nvrtcGetCUBIN
         if not size:  # a virtual architecture has no machine code
             (size,), get = _checked(nvrtc.nvrtcGetPTXSize(program)), nvrtc.nvrtcGetPTX

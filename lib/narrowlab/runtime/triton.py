@@ -13,7 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from narrowlab.runtime.binaries import Unavailable
+from narrowlab.runtime.binaries import BuildFailed
 from narrowlab.runtime.builder import PlanBuilder
 from narrowlab.runtime.device import ADA, HOPPER
 from narrowlab.runtime.kernel import Kernel, Struct, TensorMap
@@ -94,11 +94,11 @@ def _compiled(
     try:
         made = triton.compile(ASTSource(function, signature, fixed, hints), gpu, constants)
     except Exception as error:
-        raise Unavailable(f"cannot be compiled by Triton ({error})") from error
+        raise BuildFailed(f"cannot be compiled by Triton ({error})") from error
     facts, ptx = made.metadata, made.asm["ptx"]
     arguments = _arguments("".join(one[1] for one in parameters), ptx)
     if facts.global_scratch_size or facts.profile_scratch_size:
-        raise Unavailable("asks for Triton's scratch memory")
+        raise BuildFailed("asks for Triton's scratch memory")
     binary = made.asm["cubin"] if major == target.real[0] else ptx.encode()
     layout = arguments, tuple(arguments.starts), 32 * facts.num_warps, facts.shared
     maps = [
@@ -115,5 +115,5 @@ def _arguments(fields: str, ptx: str) -> Struct:
     sizes = [int(bits) // 8 * int(count or 1) for bits, count in found]
     arguments = Struct(fields.ljust(len(sizes), "P"))
     if arguments.sizes != sizes:
-        raise Unavailable(f"takes arguments of {sizes} bytes, and is given {arguments.sizes}")
+        raise BuildFailed(f"takes arguments of {sizes} bytes, and is given {arguments.sizes}")
     return arguments

@@ -108,10 +108,8 @@ def decoded_int8(
     bias: Tensor | None,
     dtype: torch.dtype,
 ) -> None:
-    levels, scales = (
-        plan.empty((weight.n, weight.k), torch.int8),
-        plan.empty((weight.n,), torch.float32),
-    )
+    levels = plan.empty((weight.n, weight.k), torch.int8)
+    scales = plan.empty((weight.n,), torch.float32)
     decode(plan, levels, weight, torch.int8, scales)
     scaled_gemm.plan(plan, a, Matrix("int8", weight.k, levels, scales), bias, dtype, out=y)
 

@@ -29,6 +29,14 @@ def format_name(type: ActivationType | None, rotation: int, d: int) -> str | Non
     return next(named, None)
 
 
+class Tokens(NamedTuple):
+    """`Activations` as a contiguous matrix, with any block scales in plain rows."""
+
+    codes: Tensor
+    scales: Tensor
+    block_scales: Tensor | None
+
+
 class Activations(NamedTuple):
     """What a producer makes of x (..., D), and what a quantized layer accepts in place of x."""
 
@@ -55,15 +63,18 @@ class Activations(NamedTuple):
         for name, slot in layout.items():
             expect(f"the {name} of these {self.format} activations", getattr(self, name), *slot)
 
+    def tokens(self) -> Tokens:
+        m, blocks = math.prod(self.shape[:-1]), self.block_scales
+        if blocks is not None:
+            blocks = unswizzle(blocks, m, self.shape[-1] // nvfp4.BLOCK)
+        codes, scales = self.codes.reshape(m, self.codes.shape[-1]), self.scales.reshape(m)
+        return Tokens(codes.contiguous(), scales.contiguous(), blocks)
+
     def dequantize(self) -> Tensor:
         """The fp32 values that the codes stand for, with any rotation undone."""
-        m, d = math.prod(self.shape[:-1]), self.shape[-1]
-        codes, scales, blocks = self.codes.reshape(m, self.codes.shape[-1]), *self[1:3]
-        blocks = None if blocks is None else unswizzle(blocks, m, d // nvfp4.BLOCK)
-        values = as_matrix(FORMATS[self.format][0], d, codes, scales, blocks).values()
-        return hadamard.rotate(values * scales.reshape(m, 1), rotation_of(self.format, d)).view(
-            self.shape
-        )
+        rows = as_matrix(FORMATS[self.format][0], self.shape[-1], *self.tokens())
+        values = rows.values() * rows.scales[:, None]
+        return hadamard.rotate(values, rotation_of(self.format, rows.k)).view(self.shape)
 
 
 def plan_matrix(plan: PlanBuilder, x: Activations) -> Matrix:

@@ -123,43 +123,23 @@ def _produce(
     """Spreads the arguments out, since a compiled graph holds no unions."""
     format = format and ALIASES.get(format, format)
     is_float = format is None or format in FLOAT_FORMATS
-    if not (
-        is_float or out is None or (isinstance(out, Activations) and out[3:] == (format, x.dtype))
-    ):
+    is_fitting = isinstance(out, Activations) and out[3:] == (format, x.dtype)
+    if not (is_float or out is None or is_fitting):
         found = f"{out[3]} of {out[4]}" if isinstance(out, Activations) else type(out).__name__
         raise ValueError(f"out must be Activations in {format} of {x.dtype}, not {found}")
     if isinstance(act_scale, Tensor):
         scaling: tuple[Any, ...] = act_scale, None, False
     else:
         scaling = (None, None, True) if act_scale == "token" else (None, act_scale, False)
-    given = (
-        x,
-        format,
-        up,
-        inv_s,
-        weight,
-        *_parts(scale),
-        *_parts(shift),
-        *scaling,
-        source,
-        eps,
-        impl,
-    )
-    if out is not None:
-        producer(*given, out=out)
-        return out
-    made = producer(*given)
-    if is_float:
-        return made[0]
+    terms = _parts(scale) + _parts(shift)
+    made = producer(x, format, up, inv_s, weight, *terms, *scaling, source, eps, impl, out=out)
+    if out is not None or is_float:
+        return made[0] if out is None else out
     return Activations(made[0], made[1], made[2] if made[2:] else None, str(format), x.dtype)
 
 
 def _parts(term: Modulation) -> tuple[Any, ...]:
     """Its values, their table and its row, and their factor."""
-    if isinstance(term, FromTable):
-        return *term, None
-    return (
-        (term.codes, None, None, term.factor)
-        if isinstance(term, FromFp8)
-        else (term, None, None, None)
-    )
+    if isinstance(term, FromFp8):
+        return term.codes, None, None, term.factor
+    return (*term, None) if isinstance(term, FromTable) else (term, None, None, None)

@@ -68,10 +68,8 @@ def _kernel(target: Target, encoding: str, k: int, bits: int, group: int) -> Ker
 
 
 def _plan_unpack(plan: PlanBuilder, codes: Tensor, b: Matrix) -> None:
-    stored, runs = (
-        (plan.cast(b.codes, torch.uint8), plan.cast(b.ratios, torch.float32)),
-        codes.numel() // RUN,
-    )
+    stored = plan.cast(b.codes, torch.uint8), plan.cast(b.ratios, torch.float32)  # any copies first
+    runs = codes.numel() // RUN
     # The quantizer has waited for all before it and touches no weight, so this can run beside it.
     last = plan.steps[-1][0] if plan.steps else None
     is_beside = type(last) is Launch and last.kernel.name == "producers"
