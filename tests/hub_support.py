@@ -42,12 +42,12 @@ def flux(heads=1, **options):
 
 
 @torch.no_grad()
-def run_flux(model):
+def run_flux(model, device="cpu"):
     generator = torch.Generator().manual_seed(0)
     image, text = (torch.randn(1, rows, 64, generator=generator) for rows in (16, 4))
-    positions = {"img_ids": torch.arange(48.0).view(16, 3), "txt_ids": torch.zeros(4, 3)}
-    guidance = torch.ones(1) if model.config.guidance_embeds else None
-    return model(image, text, text[:, 0], torch.ones(1), guidance=guidance, **positions).sample
+    positions = torch.arange(48.0).view(16, 3), torch.zeros(4, 3)
+    inputs = image, text, text[:, 0], torch.ones(1), *positions
+    return model(*(one.to(device) for one in inputs)).sample
 
 
 def flux_pipeline(transformer):

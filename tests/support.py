@@ -11,6 +11,7 @@ from torch import nn
 
 import narrowlab as nl
 from narrowlab.formats.registry import OURS
+from narrowlab.hazards.subject import same_state as same_state
 from narrowlab.runtime.device import HOPPER
 from narrowlab.runtime.target import target_of
 
@@ -47,13 +48,6 @@ def tokens(*shape, device="cpu", dtype=torch.bfloat16):
 def needs_hopper():
     if target_of(torch.device("cuda", 0)).capability != HOPPER:
         pytest.skip("needs a Hopper GPU")
-
-
-def same_state(a, b):
-    a, b = a.state_dict(), b.state_dict()
-    return a.keys() == b.keys() and all(
-        a[key].dtype == b[key].dtype and torch.equal(a[key].cpu(), b[key].cpu()) for key in a
-    )
 
 
 def papermill(notebook, folder, *arguments, env=None):

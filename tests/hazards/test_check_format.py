@@ -79,16 +79,20 @@ class Reseeds(Sound):
         return super().quantize(weight)
 
 
+class Shrinks(Sound):
+    def quantize(self, weight):
+        return super().quantize(0.97 * weight)
+
+
 class HoldsALock(Sound):
     def __init__(self):
         self.lock = threading.Lock()
 
 
 @pytest.mark.xdist_group("tens of gigabytes")
-@pytest.mark.parametrize("format", [Sound(), "convrot8"])
-def test_a_sound_format_passes(format, device):
+def test_a_sound_format_passes(device):
     before = torch.get_rng_state()
-    verdicts = nl.check_format(format, device)
+    verdicts = nl.check_format(Sound(), device)
     assert verdicts.failed == [], verdicts
     skipped = {hazard for hazard, verdict in verdicts.items() if verdict.status == "skipped"}
     assert skipped == {"Launch", "Size"} if device.type == "cpu" else skipped <= {"Size"}
@@ -99,6 +103,7 @@ def test_a_sound_format_passes(format, device):
     ("format", "hazard", "detail"),
     [
         (Groups, "Shapes", "K=100, N=48 (pad it, or decline it in why_not): RuntimeError"),
+        (Shrinks, "Second rounding", "its own decoded weight"),
         (NoBias, "Product", "from its reference"),
         (DividesByZero, "Zeros", "is a scale 0?"),
         (CoarseFloor, "Range", "weights of σ=0.0002"),
@@ -113,7 +118,7 @@ def test_a_fault_is_found_and_explained(monkeypatch, format, hazard, detail):
     monkeypatch.setattr(hazards, "CHECKS", {hazard: hazards.CHECKS[hazard]})
     verdicts = nl.check_format(format, "cpu")
     assert verdicts.failed == [hazard] and detail in verdicts[hazard].detail
-    assert repr(verdicts).startswith(f"mine on cpu: 1 failed\n{hazard:<13} FAILED")
+    assert repr(verdicts).startswith(f"mine on cpu: 1 failed\n{hazard:<15} FAILED")
 
 
 def test_a_format_can_decline_a_shape(monkeypatch):

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import warnings
 import weakref
 
 import pytest
@@ -51,6 +52,14 @@ def test_a_models_dtype_is_not_that_of_its_codes_or_scales(format):
     assert model.bfloat16().dtype == torch.bfloat16
 
 
+def test_a_replica_of_data_parallel_runs():
+    layer, x = nl.quantize(nn.Linear(64, 8), "convrot8"), torch.randn(2, 64)
+    replica = layer._replicate_for_data_parallel()  # and then as `replicate` does, between GPUs
+    for name, one in layer.named_parameters():
+        setattr(replica, name, one.detach())
+    assert torch.equal(replica(x), layer(x))
+
+
 def test_unfreezing_a_model_says_what_stays_frozen():
     model = copy.deepcopy(nl.quantize(llama(), "w4a16"))
     with pytest.warns(UserWarning, match="stay frozen.*nl.dequantize"):
@@ -78,16 +87,16 @@ def test_an_offloaded_model_runs_on_the_gpu(format, way):
     model = quantized(dense, format)
     getattr(flux_pipeline(model), way)()
     assert not any(one.is_cuda for one in model.parameters())
-    assert error(run_flux(model), run_flux(dense)) < (0.15 if format == "w4a16" else 0.03)
+    assert error(run_flux(model, "cuda"), run_flux(dense)) < (0.15 if format == "w4a16" else 0.03)
 
 
-@backends
+@pytest.mark.parametrize("format", ["convrot8", "w4a16", "codebook4"])
 @pytest.mark.parametrize("kind", ["block_level", "leaf_level"])
 def test_group_offload(format, kind, device):
     model = nl.quantize(flux(), format)
     expected = run_flux(model)
     model.enable_group_offload(device, offload_type=kind, num_blocks_per_group=1)
-    assert error(run_flux(model), expected) < 0.01
+    assert error(run_flux(model, device), expected) < 0.01
 
 
 @backends
@@ -214,7 +223,8 @@ class TestPretrained:
         dense = make()
         run = run_flux if make is flux else lambda model: model(IDS).last_hidden_state
         model = quantized(dense, format)
-        model.save_pretrained(tmp_path) if format != "int8" else None
+        if format != "int8":  # whose tensors safetensors cannot hold
+            model.save_pretrained(tmp_path)
         assert nl.dequantize(model) is model and repr(model) == repr(dense)
         assert b"narrowlab" not in pickle.dumps(model)
         model.save_pretrained(tmp_path)
@@ -222,9 +232,22 @@ class TestPretrained:
         assert 0 < error(run(model), run(dense)) < (0.15 if format == "w4a16" else 0.02)
 
 
+@backends
+def test_conv1d_is_converted_and_tied_weights_are_listed(format):
+    from transformers import GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(gpt2().config)
+    assert (nl.plan(model, format).status == "converted").sum() == 4
+    with pytest.warns(UserWarning, match=r"lm_head \(its weight is tied to transformer.wte"):
+        nl.quantize(model, format)
+    assert model.lm_head.weight is model.transformer.wte.weight
+
+
 def test_a_dense_state_dict_of_gpt2_is_not_transposed():
     dense, model = gpt2(), nl.quantize(gpt2(), "convrot8")
-    model.load_state_dict(dense.state_dict())
+    for _ in range(2):  # the second changes nothing, and that is no loss to warn of
+        with warnings.catch_warnings(action="error"):
+            model.load_state_dict(dense.state_dict())
     assert same_state(model, quantized(dense, "convrot8"))
 
 
@@ -235,7 +258,8 @@ def test_falcon_is_converted(bias):
     sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 48}
     dense = FalconModel(FalconConfig(**sizes, bias=bias)).eval()
     for name, one in dense.named_parameters():
-        one.data.normal_(0, 0.1) if "bias" in name else None
+        if "bias" in name:
+            one.data.normal_(0, 0.1)
     model = quantized(dense, "convrot8")
     assert sum(isinstance(one, Quantized) for one in model.modules()) == 4
     assert 0 < error(model(IDS).last_hidden_state, dense(IDS).last_hidden_state) < 0.02

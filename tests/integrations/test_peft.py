@@ -148,6 +148,19 @@ def test_an_adapter_on_a_square_conv1d_is_not_transposed(format, steps):
     assert error(nl.merge_lora(model).h[0].attn.c_proj(x), expected) < 0.15
 
 
+def test_watching_for_adapters_does_not_break_a_graph():
+    class Slicing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.Sequential(dense(256, 256), nn.ReLU(), dense())
+
+        def forward(self, x):
+            return nn.Sequential(*self.layers[:2])(x)
+
+    model, x = nl.quantize(Slicing(), "convrot8"), tokens(2, 256)
+    assert torch.equal(torch.compile(model, fullgraph=True, backend="eager")(x), model(x))
+
+
 def test_all_linear_passes_over_the_filters_of_a_convolution():
     base = nl.quantize(
         nn.Sequential(nn.Conv2d(16, 16, 1), nn.Linear(16, 16)), "w8a16", convolutions=True
@@ -162,6 +175,7 @@ def test_all_linear_passes_over_the_filters_of_a_convolution():
 
 @pytest.mark.parametrize("format", ["convrot8", "codebook4", "w4a16"])
 def test_a_model_prepared_for_kbit_training_runs_and_saves(format, tmp_path):
+    """PEFT widens every bf16 parameter to fp32 in place, a codebook's row norms included."""
     model = nl.quantize(llama().bfloat16(), format)
     expected = model(IDS).logits
     prepare_model_for_kbit_training(model)

@@ -1,4 +1,4 @@
-"""Does a researcher's format go wherever a frozen `nn.Linear` goes?"""
+"""Does a format go wherever a frozen `nn.Linear` goes? For `check_format`, and for our tests."""
 
 import warnings
 from collections import Counter
@@ -12,7 +12,7 @@ from narrowlab.bench.parameters.common import parse_device
 from narrowlab.bench.runner import Skipped, Wrong
 from narrowlab.formats.libraries import Library
 from narrowlab.formats.registry import resolve
-from narrowlab.hazards import numbers, usage
+from narrowlab.hazards import gpu, models, numbers, order, usage
 from narrowlab.hazards.subject import Subject
 from narrowlab.results.wording import describe
 from narrowlab.runtime.device import synchronize
@@ -20,6 +20,7 @@ from narrowlab.runtime.device import synchronize
 # Each raises, or says what it saw.
 CHECKS: dict[str, Callable[[Subject], str]] = {
     "Round trip": numbers.round_trip,
+    "Second rounding": numbers.second_rounding,
     "Product": numbers.product,
     "Shapes": numbers.shapes,
     "Layout": numbers.layout,
@@ -28,16 +29,19 @@ CHECKS: dict[str, Callable[[Subject], str]] = {
     "Bad token": numbers.bad_token,
     "Old memory": numbers.old_memory,
     "Life cycle": usage.life_cycle,
+    "Stored tensors": usage.stored_tensors,
     "Modes": usage.modes,
     "Compile": usage.compiles,
-    "Adapters": usage.adapters,
-    "Structure": usage.structure,
+    "Structure": models.structure,
+    "Walkers": models.walkers,
+    "Adapters": models.adapters,
+    "Order": order.orders,
     "Files": usage.files,
     "Global state": usage.global_state,
     "Worker": usage.travels,
     # Last, since a fault in these can leave the GPU unusable.
-    "Launch": usage.launch,
-    "Size": numbers.size,
+    "Launch": gpu.launch,
+    "Size": gpu.size,
 }
 
 
@@ -61,7 +65,7 @@ class Verdicts(dict[str, Verdict]):
         counts = Counter(verdict.status for verdict in self.values())
         summary = ", ".join(f"{number} {status}" for status, number in counts.items())
         lines = [
-            f"{hazard:<13} {status.upper() if status == 'failed' else status:<8} {detail}"
+            f"{hazard:<15} {status.upper() if status == 'failed' else status:<8} {detail}"
             for hazard, (status, detail) in self.items()
         ]
         return "\n".join([f"{self.title}: {summary}", *lines])
@@ -80,13 +84,20 @@ def check_format(format: Any, device: str | torch.device = "auto") -> Verdicts:
     return Verdicts(f"{resolved.name} on {where}", verdicts)
 
 
+def run(check: Callable[[Subject], str], subject: Subject) -> str:
+    """What `check` saw. Raises `Skipped`, or whatever shows that the format fails it."""
+    with state.preserved(subject.device), warnings.catch_warnings(), subject.current():
+        warnings.filterwarnings("ignore", "left unquantized|merging into")
+        subject.restart()
+        torch.manual_seed(0)
+        detail = check(subject)
+        synchronize(subject.device)
+    return detail
+
+
 def _verdict(check: Callable[[Subject], str], subject: Subject) -> Verdict:
     try:
-        with state.preserved(subject.device), warnings.catch_warnings(), subject.current():
-            warnings.filterwarnings("ignore", "left unquantized")
-            subject.restart()
-            detail = check(subject)
-            synchronize(subject.device)
+        detail = run(check, subject)
     except Skipped as reason:
         return Verdict("skipped", str(reason))
     except Exception as error:

@@ -1,116 +1,168 @@
 """Hazards in what is done with a layer: moving, training, compiling and saving it."""
 
+import pickle
 import tempfile
 from copy import deepcopy
-from importlib.util import find_spec
+from functools import partial
 from pathlib import Path
 from types import FunctionType
+from typing import Any
 
 import torch
-from torch import nn
+from safetensors import torch as safetensors
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from narrowlab.bench import layers, state
 from narrowlab.bench.executed import eager
-from narrowlab.bench.runner import Skipped, transport
+from narrowlab.bench.runner import transport
 from narrowlab.convert.checkpoint import load, save
-from narrowlab.convert.quantize import quantize
 from narrowlab.hazards.subject import (
     ROWS,
     K,
-    N,
     Subject,
     expect,
     expect_close,
-    expect_equal,
+    expect_refusal,
+    same_state,
 )
-from narrowlab.integrations.peft import merge_lora
 
 
 def life_cycle(subject: Subject) -> str:
     layer, x = subject.example()
-    expected = layer(x)
+    expected, before = layer(x), deepcopy(layer)
     subject.trying = "after another layer is converted (keep state in the tensors, not in self)"
     other = subject.converted(subject.dense(sigma=1))
-    expect_equal(layer(x), expected)
-    subject.trying = "after a deep copy, casts and a move"
-    moved = deepcopy(layer).half().cpu().to(subject.device, torch.bfloat16)
-    expect_equal(moved(x), expected)
-    subject.trying = "after loading its state_dict into another layer"
-    other.load_state_dict(layer.state_dict())
-    expect_equal(other(x), expected)
+    subject.expect_same(layer(x), expected)
+    subject.trying = "after loading its state_dict, through safetensors, into another layer"
+    other.load_state_dict(safetensors.load(safetensors.save(layer.state_dict())))
+    subject.expect_same(other(x), expected)
+    subject.trying = "after casts and moves"
+    layer.half().type(torch.float32).to("cpu", torch.float16).to(subject.device)
+    dtypes = {layer.weight.dtype, layer.bias.dtype, layer(x.half()).dtype}
+    expect(dtypes == {torch.float16}, f"the layer has the types {dtypes}")
+    for key, tensor in before.tensors.items():
+        is_same = layer.tensors[key].dtype == tensor.dtype and torch.equal(
+            layer.tensors[key], tensor
+        )
+        expect(is_same, f"its {key} have changed")
+    subject.trying = "a copy, after the original has changed"
+    copies = [
+        deepcopy(before),
+        *([pickle.loads(pickle.dumps(before))] if subject.is_built_in else []),
+    ]
+    before.weight = torch.zeros(subject.n, K)
+    for copy in copies:
+        subject.expect_same(copy(x), expected)
     return "layers are independent, and survive copies, casts, moves and state_dict"
 
 
+def stored_tensors(subject: Subject) -> str:
+    layer, x = subject.example()
+    expected, whole = layer(x), layer.state_dict()
+    views = {
+        "column shards": lambda one: torch.stack([one, one], -1)[..., 0],
+        "transposed copies": lambda one: one.t().contiguous().t() if one.ndim == 2 else one,
+        "unaligned": lambda one: torch.cat([one.flatten()[:1], one.flatten()])[1:].view(one.shape),
+    }
+    for kind, view in views.items():
+        subject.trying = f"stored tensors that are {kind}, loaded with assign=True"
+        other = subject.converted(subject.dense()).to("meta")
+        other.load_state_dict({key: view(one) for key, one in whole.items()}, assign=True)
+        subject.expect_same(other(x), expected)
+    before = deepcopy(layer)
+    for name, tensor in layer.named_parameters():
+        if name == "bias" or not tensor.ndim:
+            continue
+        subject.trying = f"{name} cut short, or in another type"
+        for wrong in (tensor[:-1], tensor.to(torch.float64)):
+            refused = partial(layer.load_state_dict, whole | {name: wrong}, assign=True)
+            expect_refusal(refused, "should be")
+        expect(same_state(layer, before), "the layer has changed")
+    return "strided stored tensors give the same result, and wrong ones are refused"
+
+
 def modes(subject: Subject) -> str:
-    dense, x, upstream = subject.dense(), subject.random(ROWS, K), subject.random(ROWS, N)
-    subject.trying = "in inference_mode"
+    dense, x, upstream = subject.dense(), subject.random(ROWS, K), subject.random(ROWS, subject.n)
+    subject.trying = "training a layer that was made in inference_mode"
     with torch.inference_mode():
-        layer = subject.converted(dense)
-        expected = layer(x)
+        made = subject.converted(layers.frozen_linear(dense.weight))
+        inferred = made(x)
+    subject.expect_same(_gradient(made, x, upstream)[0], inferred)
     subject.trying = "under autocast"
+    layer = subject.converted(dense)
     with torch.autocast(subject.device.type, torch.bfloat16):
-        expect_equal(layer(x.float()), expected)
+        y, wide = _gradient(deepcopy(layer).float(), x.float(), upstream)
+    subject.expect_same(y, layer(x))
+    expect((y.dtype, wide.dtype) == (x.dtype, torch.float32), "the output or gradient is mistyped")
+    subject.trying = "the gradients"
+    layer.bias.requires_grad_()
+    saved: list[Tensor] = []
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: x):
+        layer(x.detach().requires_grad_())
+    expect({*map(id, saved)} == {*map(id, layer.tensors.values())}, "more is kept than its tensors")
+    with torch.enable_grad():
+        layer(x).relu_().neg_()  # outputs can be changed in place
+    exact = upstream.float() @ layer.decode(torch.float32)
+    expect_close(_gradient(layer, x, upstream)[1], exact, layers.KERNEL_TOLERANCE)
+    subject.expect_same(layer.bias.grad, upstream.sum(0))
     subject.trying = "the gradient, under checkpointing"
-    gradient = layers.input_gradient(
-        lambda layer, x: checkpoint(layer, x, use_reentrant=False), layer, x, upstream
-    )
-    expect_equal(gradient, upstream.float() @ layers.decoded_weight(layer))
-    return "inference_mode, autocast, the input gradient and checkpointing"
+    model = subject.converted(subject.mlp())
+    for reentrant in (False, True):
+        found = _gradient(partial(checkpoint, model, use_reentrant=reentrant), x, upstream)[1]
+        subject.expect_same(found, _gradient(model, x, upstream)[1])
+    return "inference_mode, autocast, the gradients and checkpointing"
+
+
+def _gradient(forward: Any, x: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor]:
+    """The output, and the gradient for `x`."""
+    with torch.enable_grad():
+        (y := forward(x := x.detach().requires_grad_())).backward(upstream)
+    assert x.grad is not None
+    return y, x.grad
 
 
 def compiles(subject: Subject) -> str:
-    """The compiler sees one opaque op, so its backend has nothing to add but time."""
-    layer = subject.example()[0]
+    """The compiler sees one opaque op, so by default no backend is run: it would only add time."""
+    layer, graphs = subject.example()[0], []
+
+    def backend(graph: Any, inputs: Any) -> Any:
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend(subject.backend)(graph, inputs)
+
     # A new code object each time, or checking a ninth format would pass the limit on recompiles.
     forward = FunctionType(eager.__code__.replace(), globals())
-    whole = torch.compile(forward, backend="aot_eager", fullgraph=True, dynamic=True)
-    for rows in (1, ROWS):
-        x = subject.random(rows, K)
-        expect_equal(whole(layer, x), layer(x))
-    return "one whole graph, equal to eager"
-
-
-def adapters(subject: Subject) -> str:
-    if not find_spec("peft"):
-        raise Skipped("it needs peft; run pip install peft")
-    import peft
-
-    tolerance, x = subject.tolerance(), subject.random(ROWS, K)
-    base = subject.converted(nn.Sequential(subject.dense(K, K), subject.dense()))
-    config = peft.LoraConfig(r=4, target_modules=["0", "1"], init_lora_weights=False)
-    model = peft.get_peft_model(base, config)
-    subject.trying = "training a LoRA"
-    with torch.enable_grad():
-        model(x).float().square().sum().backward()
-    trained = [one.grad for one in model.parameters() if one.requires_grad]
-    expect(all(one.any() and one.isfinite().all() for one in trained), "a gradient is 0 or NaN")
-    subject.trying = "merging a LoRA"
+    whole = partial(torch.compile(forward, backend=backend, fullgraph=True), layer)
+    for rows in (1, 2, 3, 5, 8, 16, 17, 33, 64, 100):
+        subject.trying = f"a batch of {rows}"
+        x, upstream = subject.random(rows, 2, K), subject.random(rows, 2, subject.n)
+        for pair in zip(_gradient(whole, x, upstream), _gradient(layer, x, upstream), strict=True):
+            subject.expect_same(*pair)
+    expect(1 <= len(graphs) <= 2, f"ten batch sizes made {len(graphs)} graphs")
+    subject.trying = "without a gradient"
     with torch.no_grad():
-        unmerged = base[0](x)
-        expect_close(merge_lora(model).get_submodule("0")(x), unmerged, 2 * tolerance)
-    return "a LoRA trains on top, and merges"
-
-
-def structure(subject: Subject) -> str:
-    tolerance, x = subject.tolerance(), subject.random(ROWS, K, dtype=torch.float32)
-    dense = subject.dense(dtype=torch.float32)
-    subject.trying = "a weight stored transposed, as in GPT-2"
-    transposed = layers.frozen_linear(dense.weight.T.contiguous().T, dense.bias)
-    expect_equal(subject.converted(transposed)(x), subject.converted(dense)(x))
-    subject.trying = "a module that reads .weight"
-    layer = quantize(deepcopy(dense), subject.format)
-    expect_close(x @ layer.weight.T, x @ dense.weight.T, tolerance)
-    return "transposed weights, and modules that read .weight"
+        subject.expect_same(whole(x), layer(x))
+    return "whole graphs for ten batch sizes, equal to eager"
 
 
 def files(subject: Subject) -> str:
-    layer, x = subject.example()
+    model, x = subject.converted(subject.mlp()), subject.random(ROWS, K)
+    wrong = subject.mlp()
+    wrong[2] = subject.dense(2 * subject.n)
+    before = deepcopy(wrong)
     with tempfile.TemporaryDirectory() as folder:
-        save(layer, path := Path(folder, "layer.safetensors"))
-        loaded = load(nn.Linear(K, N, device="meta"), path, formats=[subject.format])
-    expect_equal(loaded.to(subject.device)(x), layer(x))
-    return "nl.save, and nl.load into an empty skeleton"
+        save(model, path := Path(folder, "m.safetensors"))
+        fill = partial(load, path=path, formats=[subject.format])
+        for skeleton in (subject.mlp().to("meta", torch.float32), subject.mlp()):
+            loaded = fill(skeleton).to(subject.device)
+            expect(same_state(loaded, model), "the loaded tensors differ")
+            subject.expect_same(loaded(x), model(x))
+        subject.trying = "a file for another model, and a truncated one"
+        expect_refusal(partial(fill, wrong), f"{path.name}: it is for another model: layer '2'")
+        path.write_bytes(path.read_bytes()[:-10])
+        expect_refusal(partial(fill, wrong), f"{path.name}: truncated")
+    expect(same_state(wrong, before), "the model has changed")
+    return "nl.save and nl.load, bit for bit; a file that does not fit changes nothing"
 
 
 def global_state(subject: Subject) -> str:
@@ -130,29 +182,3 @@ def travels(subject: Subject) -> str:
     subject.trying = "pickling it (a study would need isolate=False)"
     transport.dumps(subject.format)
     return "it can be sent to a study's worker"
-
-
-def launch(subject: Subject) -> str:
-    subject.require_cuda()
-    (layer, x), side = subject.example(), torch.cuda.Stream()
-    subject.trying = "on a side stream"
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        first = layer(x)
-    side.synchronize()
-    expect_equal(first, layer(x))
-    # A capture that fails on a wait can leave torch's allocator stuck, so look for one first.
-    subject.trying = "a CUDA graph cannot wait for the GPU, as .item() does"
-    before = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        layer(x)
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
-    subject.trying = "a CUDA graph replayed on new input"
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        y = layer(x)
-    x.copy_(subject.random(ROWS, K))
-    graph.replay()
-    expect_equal(y, layer(x))
-    return "a side stream and a replayed CUDA graph equal eager"

@@ -108,7 +108,7 @@ def adapt(model: nn.Module) -> None:
 
 def _on_registration(owner: nn.Module, name: str, module: nn.Module | None) -> None:
     """PEFT has no plug-in for base layers, but torch says when a module is put into another."""
-    if module is None:
+    if module is None or torch.compiler.is_compiling():  # slicing a ModuleList comes here too
         return
     if TRAINED in vars(owner):
         make_dense(module)

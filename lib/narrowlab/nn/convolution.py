@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from narrowlab.nn import stored
 from narrowlab.nn.dense import is_linear, swap_class, weight_of
 from narrowlab.nn.linear import Filters, QuantLinear
-from narrowlab.nn.quantized import Quantized
+from narrowlab.nn.quantized import Quantized, expect_weight
 from narrowlab.nn.weight import DecodedWeight
 
 MATRIX = "matrix"
@@ -22,6 +22,10 @@ class QuantConv2d(nn.Conv2d):
 
     matrix: Quantized
     dense_class: type[nn.Module] = nn.Conv2d  # what it was
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """PEFT calls a layer's class to make an adapter's convolutions, which must be dense."""
+        return nn.Conv2d(*args, **kwargs) if args or kwargs else super().__new__(cls)
 
     @classmethod
     def adopt(cls, layer: nn.Module, matrix: nn.Module) -> None:
@@ -63,11 +67,8 @@ class QuantConv2d(nn.Conv2d):
         return self.matrix().reshape(self.filter_shape)
 
     def _rewrite(self, weight: Any) -> None:
-        if isinstance(weight, DecodedWeight) and weight.read == self._decode:
-            return
-        if not isinstance(weight, Tensor) or weight.shape != self.filter_shape:
-            raise ValueError(f"the new weight must be a tensor of shape {self.filter_shape}")
-        self.matrix.write(weight.flatten(1))
+        if not (isinstance(weight, DecodedWeight) and weight.read == self._decode):
+            self.matrix.write(expect_weight(weight, self.filter_shape).flatten(1))
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *rest: Any) -> None:
         destination[prefix + "weight"] = stored.placeholder(
@@ -77,7 +78,7 @@ class QuantConv2d(nn.Conv2d):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         if (dense := stored.take_weight(state, prefix)) is not None:
-            self._rewrite(dense)
+            self.matrix.rewrite(expect_weight(dense, self.filter_shape).flatten(1))
             state.update(self.matrix.state_dict(prefix=f"{prefix}{MATRIX}."))
         super()._load_from_state_dict(state, prefix, *rest)
 

@@ -35,7 +35,10 @@ class QuantLinear(Quantized):
     @property
     def tensors(self) -> Tensors:
         parameters: Any = self._parameters
-        return {key: parameters[name] for key, name in self._names.items()}
+        try:
+            return {key: parameters[name] for key, name in self._names.items()}
+        except KeyError:  # DataParallel's replicas hold them as plain attributes
+            return {key: getattr(self, name) for key, name in self._names.items()}
 
     def forward(self, input: Tensor | Activations) -> Tensor:
         product: Any = function.multiply if isinstance(input, Activations) else function.linear
@@ -79,10 +82,6 @@ class QuantLinear(Quantized):
         stored.keep_frozen(self.tensors)
 
     def _rewrite(self, weight: Any) -> None:
-        shape = self.out_features, self.in_features
-        if not isinstance(weight, Tensor) or weight.shape != shape:
-            found = tuple(weight.shape) if isinstance(weight, Tensor) else weight
-            raise ValueError(f"the new weight must be a tensor of shape {shape}, not {found}")
         if not (isinstance(weight, DecodedWeight) and weight.read == self.decode):
             self.write(weight)
 
@@ -126,7 +125,7 @@ class QuantLinear(Quantized):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         names = {key: prefix + name for key, name in self._names.items()}
         if (dense := stored.take_weight(state, prefix)) is not None:
-            self._rewrite(dense.T if is_conv1d_class(self.dense_class) else dense)
+            self.rewrite(dense.T if is_conv1d_class(self.dense_class) else dense)
             state.update({names[key]: tensor for key, tensor in self.tensors.items()})
         given = {key: state[name] for key, name in names.items() if name in state}
         # Half of a weight, or rounded scales, would decode to garbage.

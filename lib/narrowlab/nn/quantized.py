@@ -1,9 +1,8 @@
 """What quantized linear layers share, whether the format is ours or a library's."""
 
 import warnings
-from collections.abc import Callable
 from importlib import import_module
-from typing import Any, ClassVar, NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +27,13 @@ def encode(format: Format, weight: Tensor) -> Tensors:
         return format.quantize(functional.pad(weight, (0, zeros)) if zeros else weight.detach())
 
 
+def expect_weight(weight: Any, shape: tuple[int, ...]) -> Tensor:
+    if not isinstance(weight, Tensor) or weight.shape != shape:
+        found = tuple(weight.shape) if isinstance(weight, Tensor) else weight
+        raise ValueError(f"the new weight must be a tensor of shape {shape}, not {found}")
+    return weight
+
+
 class Rounding(NamedTuple):
     """What became of an update to a weight. Each field is a sum, so those of layers add up."""
 
@@ -50,7 +56,12 @@ class Quantized(nn.Linear):
     format: Format
     float_dtype: torch.dtype  # of the decoded weight
     dense_class: type[nn.Module] = nn.Linear  # what it was
-    _class_for: ClassVar[Callable[..., type[nn.Module]]]
+
+    @staticmethod
+    def _class_for(
+        layer: nn.Module, format: Format, tensors: Tensors, shape: Shape
+    ) -> type[nn.Module]:
+        raise NotImplementedError
 
     @classmethod
     def adopt(
@@ -113,6 +124,7 @@ class Quantized(nn.Linear):
     @torch.no_grad()
     def rewrite(self, weight: Tensor) -> Rounding:
         """Quantize another (N, K) weight into this layer. The one that it has changes nothing."""
+        expect_weight(weight, (self.out_features, self.in_features))
         if reason := self.why_absent():
             raise RuntimeError(f"this layer is {reason}, so a new weight would be lost")
         weight = (weight.read() if isinstance(weight, DecodedWeight) else weight).to(self.device)
