@@ -190,6 +190,27 @@ class TestFusedProjections:
             flux_pipeline(model).load_lora_weights(flux_lora(model))
         assert error(run_flux(model), run_flux(twin)) < 1e-3
 
+    @pytest.mark.parametrize("unfuse_first", [False, True])
+    def test_a_unet_takes_an_adapter_after_fusing(self, unfuse_first):
+        from diffusers import UNet2DConditionModel
+        from peft import LoraConfig
+
+        blocks = {"down_block_types": ["CrossAttnDownBlock2D"], "up_block_types": ["UpBlock2D"]}
+        sizes = {"block_out_channels": [32], "cross_attention_dim": 32, "layers_per_block": 1}
+        model = nl.quantize(UNet2DConditionModel(**blocks, **sizes).eval(), "convrot8")
+        twin, inputs = copy.deepcopy(model), (torch.randn(1, 4, 8, 8), 1, torch.randn(1, 4, 32))
+        model.fuse_qkv_projections()
+        assert error(model(*inputs).sample, before := twin(*inputs).sample) < 1e-4
+        if unfuse_first:
+            model.unfuse_qkv_projections()
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            for one in (model, twin):
+                torch.manual_seed(0)
+                one.add_adapter(LoraConfig(target_modules=["to_v"], init_lora_weights=False))
+        assert any("unfused again" in str(one.message) for one in caught) != unfuse_first
+        assert error(model(*inputs).sample, twin(*inputs).sample) < 1e-4
+        assert error(before, twin(*inputs).sample) > 0.01
+
 
 class TestPretrained:
     @pytest.mark.parametrize("format", ["convrot8", "w4a16", "qint8"])

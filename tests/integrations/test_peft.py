@@ -51,6 +51,23 @@ def test_the_head_of_a_classifier_trains_and_is_saved(format, quantize_first, tm
     assert torch.equal(loaded(IDS).logits, model(IDS).logits)
 
 
+@pytest.mark.parametrize("format", ["convrot8", "float8", "qint8", "int8"])
+def test_adapters_get_the_dense_models_gradients_or_an_error(format):
+    original = get_peft_model(llama(), LoraConfig(target_modules=["q_proj", "down_proj"]))
+    model = nl.quantize(copy.deepcopy(original), format, exclude="lm_head")
+    losses = [one(IDS, labels=IDS).loss for one in (model, original)]
+    if format == "int8":
+        with pytest.raises(RuntimeError, match="int8 has no input gradient"):
+            losses[0].backward()
+        return
+    sum(losses).backward()
+    found, expected = (
+        torch.cat([one.grad.flatten() for one in both.parameters() if one.requires_grad])
+        for both in (model, original)
+    )
+    assert error(found, expected) < 0.1
+
+
 @merges
 @pytest.mark.parametrize("format", [*BACKENDS, "float8", "qfloat8"])
 def test_a_merge_keeps_the_format_and_the_adapter(format, merge):

@@ -18,6 +18,7 @@ JOINED = {
     "to_added_kv": ("add_k_proj", "add_v_proj"),
 }
 PARTS = {part for parts in JOINED.values() for part in parts}
+UNFUSED = "unfused_processor"  # diffusers' older attention is fused by a change of processor
 NOTICEABLE = 0.01  # an error that joining adds to the weights
 
 
@@ -33,12 +34,20 @@ def adapt(model: nn.Module) -> None:
 def unfuse_for(attention: Any, name: str, part: Any) -> None:
     """If `part` is an adapter on Q, K or V, which a joined layer would pass by."""
     is_adapter = name in PARTS and vars(part).get("merged_adapters") == []
-    if is_adapter and vars(attention).get("fused_projections"):
-        cause = "an adapter on Q, K or V has no effect while they are fused"
-        if not hasattr(attention, "unfuse_projections"):
-            raise ValueError(f"{cause}; call unfuse_qkv_projections() first")
+    if not (is_adapter and vars(attention).get("fused_projections")):
+        return
+    outcome = ", so they are unfused again"
+    if hasattr(attention, "unfuse_projections"):
         attention.unfuse_projections()
-        warnings.warn(f"{cause}, so they are unfused again", stacklevel=1)
+    elif (processor := vars(attention).get(UNFUSED)) is None:
+        outcome = "; call unfuse_qkv_projections(), if you have not"
+    elif attention.processor is processor:
+        return
+    else:
+        attention.set_processor(processor)
+    warnings.warn(
+        f"an adapter on Q, K or V has no effect while they are fused{outcome}", stacklevel=1
+    )
 
 
 def _fuse_all(model: Any) -> None:
@@ -60,6 +69,8 @@ def _fuse_one(attention: Any, *args: Any, **kwargs: Any) -> None:
     """diffusers joins dense stand-ins, and each joined layer then takes the format of its parts."""
     _check(attention)
     before = dict(attention._modules)
+    if not hasattr(attention, "unfuse_projections"):
+        vars(attention).setdefault(UNFUSED, attention.processor)
     bases = {name: getattr(one, "base_layer", one) for name, one in before.items() if name in PARTS}
     quantized = {name: one for name, one in bases.items() if isinstance(one, Quantized)}
     attention._modules.update({name: dense_stand_in(one) for name, one in quantized.items()})

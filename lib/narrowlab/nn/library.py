@@ -7,8 +7,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from narrowlab.formats.base import Tensors
+from narrowlab.formats.base import Format, Tensors
 from narrowlab.nn.quantized import Quantized, encode
+
+
+class _NoGradient(torch.autograd.Function):
+    """torchao cuts the graph where it quantizes an input, so earlier layers would train wrongly."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, x: Tensor, format: Format) -> Tensor:
+        ctx.format = format.name
+        return y.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        raise RuntimeError(f"{ctx.format} has no input gradient; train on convrot8 instead")
 
 
 class LibraryLinear(Quantized):
@@ -20,7 +33,12 @@ class LibraryLinear(Quantized):
 
     def forward(self, input: Tensor | None = None) -> Tensor:
         """With no input it decodes, which is how a convolution gets its filters."""
-        return self.decode() if input is None else functional.linear(input, self.weight, self.bias)
+        if input is None:
+            return self.decode()
+        y = functional.linear(input, self.weight, self.bias)
+        if input.requires_grad and self.format.operand_bits < 16 and torch.is_grad_enabled():
+            return y if torch.compiler.is_compiling() else _NoGradient.apply(y, input, self.format)
+        return y
 
     @property
     def tensors(self) -> Tensors:
