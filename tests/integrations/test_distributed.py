@@ -39,13 +39,18 @@ def measure(rank, folder):
             "untouched": untouched,
             "ddp_gradient": error(replicated.module[0].weight.grad, plain[0].weight.grad),
         }
-        if not SHARDS_INTEGERS:
-            continue
         whole = sum(one.nbytes for one in model.parameters())
         for module in (model[1], model[3], model):
             fully_shard(module, mesh=mesh, reshard_after_forward=True)
         (y := model(x)).square().sum().backward()
-        held = sum(one.to_local().nbytes for one in model.parameters())
+        held = sum(getattr(one, "_local_tensor", one).nbytes for one in model.parameters())
+        seen[format] |= {
+            "share": held / whole,
+            "fsdp_output": error(y, expected),
+            "fsdp_gradient": error(model[0].weight.grad.full_tensor(), plain[0].weight.grad),
+        }
+        if not SHARDS_INTEGERS:
+            continue
         refusals = []
         for action in (nl.dequantize, lambda model: nl.save(model, f"{folder}/m.safetensors")):
             try:
@@ -62,9 +67,6 @@ def measure(rank, folder):
             refusals.append(str(refusal))
         seen[format] |= {
             "spared_output": error(spared(x), plain[3].bfloat16()(x.bfloat16())),
-            "share": held / whole,
-            "fsdp_output": error(y, expected),
-            "fsdp_gradient": error(model[0].weight.grad.full_tensor(), plain[0].weight.grad),
             "refusals": refusals,
         }
     distributed.destroy_process_group()
@@ -93,11 +95,14 @@ class TestTwoRanks:
         for seen in (rank[format] for rank in ranks):
             assert seen["buffers"] == 0 and seen["untouched"] and seen["ddp_gradient"] < 1e-6
 
+    def test_fsdp2_changes_no_result(self, ranks, format):
+        for seen in (rank[format] for rank in ranks):
+            assert seen["fsdp_output"] == 0 and seen["fsdp_gradient"] < 1e-6
+
     @pytest.mark.skipif(not SHARDS_INTEGERS, reason="this FSDP2 takes only float parameters")
     def test_fsdp2_leaves_half_on_each(self, ranks, format):
         for seen in (rank[format] for rank in ranks):
             assert seen["share"] == pytest.approx(0.5, abs=0.01)
-            assert seen["fsdp_output"] == 0 and seen["fsdp_gradient"] < 1e-6
             dequantizing, saving, rounding = seen["refusals"]
             assert "sharded" in dequantizing and "sharded" in saving and "bfloat16" in rounding
             assert seen["spared_output"] == 0

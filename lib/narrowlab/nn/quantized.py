@@ -1,5 +1,6 @@
 """What quantized linear layers share, whether the format is ours or a library's."""
 
+import sys
 import warnings
 from importlib import import_module
 from typing import Any, NamedTuple, Self, cast
@@ -80,7 +81,7 @@ class Quantized(nn.Linear):
         self.format = format
         vars(self)["float_dtype"] = dtype
         self._hold(tensors)
-        watch_for_adapters()
+        plug_in()
         return self
 
     @property
@@ -152,12 +153,14 @@ class Quantized(nn.Linear):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        watch_for_adapters()
+        plug_in()
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.format.name}"
 
 
-def watch_for_adapters() -> None:
-    """A plug-in, which stands on this layer of the package and so is found by name."""
+def plug_in() -> None:
+    """These stand on this layer of the package, and so are found by name."""
     import_module("narrowlab.integrations.peft")
+    if "torch.distributed.fsdp" in sys.modules and torch.__version__ < "2.14":
+        import_module("narrowlab.integrations.fsdp")
