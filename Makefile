@@ -7,8 +7,8 @@ BIN := $(VENV)/bin
 report: $(VENV)/.installed  ## the micro study: in full on a GPU, else the smoke preset
 	$(BIN)/narrowlab run micro
 
-lab: $(VENV)/.installed
-	$(BIN)/jupyter lab notebooks
+lab: $(VENV)/.installed  ## as root, add LAB_FLAGS=--allow-root
+	$(BIN)/jupyter lab --ServerApp.root_dir=. --LabApp.default_url=/lab/tree/notebooks/start.ipynb $(LAB_FLAGS)
 
 test: $(VENV)/.installed-dev lint
 	$(BIN)/pytest -q -rs --numprocesses auto --maxprocesses 8 --dist loadgroup

@@ -3,6 +3,7 @@ from importlib import import_module
 
 import pytest
 
+from narrowlab import bench
 from narrowlab.formats.registry import BY_NAME
 from narrowlab.studies import micro
 from narrowlab.views.report import STUDIES
@@ -26,6 +27,16 @@ def test_the_guide_to_a_format_of_your_own_runs():
     names = run_examples("extending.md")
     assert names["y"].shape == (4, 64)
     assert micro.Parameters.from_notebook(names).stored()["formats"] == ["convrot8", "my_int6"]
+
+
+def test_the_guide_to_a_study_of_your_own_runs(tmp_path, monkeypatch):
+    monkeypatch.setenv("NARROWLAB_REPORTS", str(tmp_path))
+    run = bench.Study.run
+    quick = {"isolate": False, "iterations": 1, "cache": "warm", "M": 4}
+    monkeypatch.setattr(bench.Study, "run", lambda *given, **named: run(*given, **named | quick))
+    names = run_examples("studies.md")
+    assert names["report"]["mine"].parts
+    assert list(names["formats_report"].frame().status).count("ok") >= 3
 
 
 def test_every_parameter_and_format_is_documented():

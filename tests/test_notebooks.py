@@ -1,5 +1,6 @@
 """The notebooks as users run them: papermill, the command line, and a browser with no network."""
 
+import contextlib
 import os
 import re
 import subprocess
@@ -9,6 +10,7 @@ import nbformat
 import pytest
 from typer.testing import CliRunner
 
+from narrowlab import batch, views
 from narrowlab.cli import app
 from narrowlab.results import store
 from narrowlab.views.palette import colour
@@ -106,8 +108,60 @@ def test_an_executed_notebook_exports_with_the_users_charts(micro_run, open_offl
     assert narrowlab("report", micro_run / "out.ipynb").exit_code == 0
     page = open_offline(micro_run / "out.html")
     assert page.locator(".chart:has(.trace)").count() == 4
-    assert page.locator("body").inner_text().count("micro: ") == 1  # the progress bar's last state
+    assert page.locator("body").inner_text().count("micro: ") == 4  # a line for each case
     assert page.get_by_text("my own bar").count() and not page.get_by_text("INCOMPLETE").count()
+
+
+def test_plain_nbconvert_keeps_the_charts(micro_run, browser):
+    command = [sys.executable, "-m", "nbconvert", "--to", "html", "--output", "plain.html"]
+    subprocess.run([*command, micro_run / "out.ipynb"], check=True, capture_output=True)
+    with browser.new_context(offline=True) as context:  # its template asks a CDN for MathJax
+        (page := context.new_page()).goto((micro_run / "plain.html").as_uri())
+        assert page.locator(".chart:has(.trace)").count() == 3
+
+
+def test_a_notebook_of_the_users_own_runs_in_its_workspace(tmp_path, open_offline):
+    """The guide's study: isolated, compiled, and with a wrong and a crashing contender."""
+    narrowlab("init", tmp_path / "work")
+    guide = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "studies.md").read_text(), re.S)[1]
+    *definition, last = guide.strip().splitlines()
+    assert len(list(filter(None, definition))) < 15 and last.startswith("report = ")
+    everyone = "dict(builtin=builtin, mine=mine, sloppy=sloppy, crashes=crashes)"
+    run = f"gelu.run({everyone}, M=M, compile=True, iterations=3, cache='warm')"
+    parameters = nbformat.v4.new_code_cell("M = 1", metadata={"tags": ["parameters"]})
+    sources = "from sibling import crashes", "\n".join(definition), run
+    notebook = nbformat.v4.new_notebook(
+        cells=[parameters, *map(nbformat.v4.new_code_cell, sources)]
+    )
+    nbformat.write(notebook, tmp_path / "work" / "mine.ipynb")
+    (tmp_path / "work" / "sibling.py").write_text("import os\ndef crashes(x): os._exit(3)")
+    (tmp_path / "given.yaml").write_text("M: [16]\r\n", encoding="utf-8-sig")
+    done = narrowlab("run", tmp_path / "work" / "mine.ipynb", "-f", tmp_path / "given.yaml")
+    assert done.exit_code == 0 and "\r" not in done.output, done.output
+    (folder,) = (tmp_path / "work" / "reports").iterdir()
+    frame = views.load(folder).frame()
+    assert set(frame.M) == {16} and (folder / "mine.ipynb").exists()
+    assert frame.groupby("contender").status.agg(list).to_dict() == {
+        "builtin": ["ok", "ok"],
+        "mine": ["ok", "ok"],
+        "sloppy": ["wrong", "wrong"],
+        "crashes": ["failed", "failed"],
+        "control": ["ok"],
+    }
+    page = open_offline(folder / "report.html")
+    assert page.get_by_text("Wrong results in 2 rows (sloppy)").count() == 1
+    assert page.locator("#speedup .chart:has(.trace)").count() == 1
+
+
+def test_your_study_runs_as_it_comes(tmp_path, device):
+    done = papermill("your_study.ipynb", tmp_path, "-p", "device", device.type, "-p", "M", "64")
+    assert done.returncode == 0, done.stderr
+    report = views.load(tmp_path / "run")
+    assert report["bandwidth"].parts and dict(report.frame()[["contender", "status"]].values) == {
+        **dict.fromkeys(["builtin", "by_hand", "control"], "ok"),
+        "forgets_the_weight": "wrong",
+        "in_triton": "ok" if device.type == "cuda" else "skipped",
+    }
 
 
 def test_a_stored_run_replays(micro_run, tmp_path):
@@ -132,6 +186,9 @@ def test_init_copies_the_notebooks_and_keeps_an_edited_one(tmp_path):
     assert narrowlab("init", folder).exit_code == 0
     assert {path.stem for path in folder.iterdir()} >= {"micro", "compare", "explore"}
     assert (folder / "ffn.ipynb").read_bytes() == (ROOT / "notebooks" / "ffn.ipynb").read_bytes()
+    with contextlib.chdir(folder):
+        assert store.reports_root() == folder / "reports"
+        assert batch.find("micro") == folder / "micro.ipynb"
     (folder / "micro.ipynb").write_text("mine")
     assert "micro.ipynb, which differs" in narrowlab("init", folder).output
     assert (folder / "micro.ipynb").read_text() == "mine"
@@ -176,6 +233,9 @@ def test_vram_drift_through_the_command_line(tmp_path, open_offline):
     [
         (["run", "mikro"], "did you mean 'micro'"),
         (["run", "micro", "-p", "M"], "expected -p NAME VALUE"),
+        (["run", "micro", "-f", "nowhere.yaml"], "No such file"),
+        (["run", "micro", "-f", ROOT / ".gitignore"], "must hold a line such as"),
+        (["run", "your_study", "-p", "m", "1"], "did you mean 'M'"),
         (["run", "micro", "-p", "M", "0"], "M: 0 is too small"),
         (["run", "micro", "-p", "out", ROOT / "README.md"], "is a file"),
         (["report", "nowhere"], "no such file"),

@@ -1,19 +1,15 @@
 """The `narrowlab` command. Heavy imports wait inside the commands that need them."""
 
 import shlex
-import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from narrowlab.results import store
 from narrowlab.results.atomic import write_text
-from narrowlab.results.wording import suggest
 from narrowlab.runtime.paths import bundled
 
 app = typer.Typer(
@@ -34,36 +30,25 @@ def _plain_errors() -> Iterator[None]:
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
-def run(context: typer.Context, study: str) -> None:
-    """Run a study's notebook and draw its report: narrowlab run micro -p M 4096."""
-    import papermill
+def run(
+    context: typer.Context,
+    study: Annotated[str, typer.Argument(help="A study's name, or a notebook of your own.")],
+) -> None:
+    """Run a notebook, with -p NAME VALUE or -f FILE: narrowlab run micro -p M 4096."""
+    from narrowlab import batch, views
 
     with _plain_errors():
-        notebook, given = _notebook(study), _pairs(context.args)
-        module = import_module(f"narrowlab.studies.{notebook.stem}")
-        out = module.Parameters.resolve(**given).out or store.fresh_name(notebook.stem)
-        store.check_free(out)
-    with tempfile.TemporaryDirectory() as scratch:
-        executed = Path(scratch) / notebook.name
-        try:
-            papermill.execute_notebook(
-                notebook,
-                executed,
-                given | {"out": str(out)},
-                progress_bar=False,
-                stdout_file=sys.stdout,
-                stderr_file=sys.stderr,
-            )
-        except papermill.PapermillExecutionError as error:
-            typer.echo(f"error: {error.ename}: {error.evalue}", err=True)
-            raise typer.Exit(1) from None
-        finally:
-            if executed.exists() and out.is_dir() and not (out / notebook.name).exists():
-                (out / notebook.name).write_bytes(executed.read_bytes())
-    with _plain_errors():
-        result = store.read(out)
-    typer.echo(repr(import_module("narrowlab.views.report").draw(result)))
-    raise typer.Exit(0 if result.complete else 1)
+        notebook, given = batch.find(study), batch.parameters(context.args)
+        batch.check(notebook, given)
+        folders, failure = batch.execute(notebook, given)
+        reports = [views.load(folder) for folder in folders]
+    for folder, drawn in zip(folders, reports, strict=True):
+        typer.echo(repr(drawn))
+        if not drawn.result.complete:
+            typer.echo(f"To go on from there, add: -p resume {shlex.quote(str(folder))}")
+    if failure:
+        typer.echo(f"error: {failure}", err=True)
+    raise typer.Exit(0 if not failure and all(one.result.complete for one in reports) else 1)
 
 
 @app.command()
@@ -127,7 +112,7 @@ def index(
 
 @app.command()
 def init(folder: Annotated[Path, typer.Argument(help="Made if it does not exist.")]) -> None:
-    """Copy the notebooks into FOLDER. A notebook that is already there is kept."""
+    """Copy the notebooks into FOLDER, keeping any that are there. Runs go to its reports/."""
     with _plain_errors():
         if folder.exists() and not folder.is_dir():
             raise ValueError(f"{folder} is a file; name a folder")
@@ -140,7 +125,10 @@ def init(folder: Annotated[Path, typer.Argument(help="Made if it does not exist.
             else:
                 edited = target.read_bytes() != source.read_bytes()
                 typer.echo(f"kept  {target}" + ", which differs from this version's" * edited)
-    typer.echo(f"Next: cd {shlex.quote(str(folder))} && papermill micro.ipynb out.ipynb")
+        write_text(
+            folder / store.WORKSPACE_MARK, "Runs started in this folder go to its reports/.\n"
+        )
+    typer.echo(f"Next: cd {shlex.quote(str(folder))} && jupyter lab start.ipynb")
 
 
 @app.command()
@@ -167,23 +155,6 @@ def doctor(
 def _check_html(out: Path | None) -> None:
     if out is not None and out.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"--out must name an .html file, not {out}")
-
-
-def _notebook(study: str) -> Path:
-    studies = import_module("narrowlab.views.report").STUDIES
-    if (name := study.lower().removesuffix(".ipynb").replace("-", "_")) not in studies:
-        raise ValueError(f"there is no study {study!r}; {suggest(study, studies)}")
-    return bundled("notebooks") / f"{name}.ipynb"
-
-
-def _pairs(words: list[str]) -> dict[str, Any]:
-    triples = [words[start : start + 3] for start in range(0, len(words), 3)]
-    for triple in triples:
-        if len(triple) < 3 or triple[0] not in ("-p", "--parameters"):
-            raise ValueError(
-                f"expected -p NAME VALUE, got {' '.join(triple)!r}; quote a value that has spaces"
-            )
-    return {name: value for _, name, value in triples}
 
 
 if __name__ == "__main__":

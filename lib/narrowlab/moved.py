@@ -74,6 +74,7 @@ MOVED = {
     "ops.producers.activations": "ops.quantize.activations",
     "ops.producers.public": "ops.quantize.public",
     "ops.producers.request": "ops.quantize.public",
+    "views.labels": "results.labels",
 }
 PACKAGE = "narrowlab."
 

@@ -16,6 +16,7 @@ from distributed import LocalCluster
 
 from narrowlab.bench import scheduler
 from narrowlab.bench.parameters import ParameterError
+from narrowlab.bench.runner.hosts import START
 from narrowlab.results import store
 from narrowlab.studies import micro, vram_drift
 from support import RowInt8
@@ -54,7 +55,7 @@ def watched(act):
 def measuring_processes():
     found = []
     for process in psutil.process_iter(["cmdline"]):
-        is_measuring = "narrowlab.bench.runner.worker" in (process.info["cmdline"] or ())
+        is_measuring = START in (process.info["cmdline"] or ())
         if is_measuring and psutil.Process() in process.parents():
             found.append(process)
     return found

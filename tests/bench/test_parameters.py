@@ -1,11 +1,12 @@
 import json
+import symtable
 from importlib import import_module
 
 import pytest
 import torch
 
 from narrowlab.bench.parameters import ParameterError
-from narrowlab.studies import explore, micro, vram_drift
+from narrowlab.studies import adaln, codebook, explore, ffn, micro, vram_drift
 from narrowlab.views.report import STUDIES
 from support import ROOT, RowInt8
 
@@ -89,7 +90,7 @@ def test_only_names_that_papermill_alone_defined_are_refused():
         micro.Parameters.from_notebook({"_ih": [*history, "# Parameters\nsead = 1"], "sead": 1})
 
 
-UNLISTED = {"explore": {*explore.FOR_SWEEPS, "timeout"}}
+UNLISTED = {"explore": {*explore.Parameters.UNUSED, "timeout"}}
 
 
 @pytest.mark.parametrize("name", STUDIES)
@@ -102,3 +103,57 @@ def test_the_notebook_lists_every_parameter_at_its_default_and_has_no_outputs(na
     assert study.Parameters.resolve(**defaults) == study.Parameters.resolve()
     assert all(line.count("=") == 1 for line in source)  # a second hides it from papermill
     assert not any(cell.get("outputs") for cell in cells)
+    others = [
+        cell["source"] for cell in cells if cell["cell_type"] == "code" and cell["source"] != source
+    ]
+    table = symtable.symtable("\n".join(map("".join, others)), name, "exec")
+    bound = {
+        one.get_name() for one in table.get_symbols() if one.is_assigned() or one.is_imported()
+    }
+    assert not bound & defaults.keys()  # or running a cell would change a parameter
+
+
+def test_a_named_set_works_in_every_study_of_shapes():
+    def resolve(study, shapes):
+        return study.Parameters.resolve(device="cpu", shapes=shapes)
+
+    assert resolve(micro, "vla").problems[:4] == [
+        (1, 1024, 4096),
+        (2, 1024, 4096),
+        (4, 1024, 4096),
+        (1, 4096, 1024),
+    ]
+    assert resolve(explore, "zimage").problems[0] == (4128, 3840, 3840)
+    assert {(one["M"], one["N"]) for one in ffn.cases_of(resolve(ffn, "zimage"))} == {
+        (m, n) for m in (1, 4) for n in (3840, 10240)
+    }
+    assert codebook.sizes_of(resolve(codebook, "llm")) == [(4096, 11008), (11008, 4096)]
+    assert {(one["rows"], one["dim"]) for one in adaln.cases_of(resolve(adaln, "zimage"))} == {
+        (4128, 3840),
+        (4128, 10240),
+    }
+    assert resolve(vram_drift, "dit").shapes == ["dit"]
+
+
+def test_a_models_shapes_come_from_its_configuration_alone(tmp_path):
+    import diffusers
+    import transformers
+
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_key_value_heads": 8}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=64, tie_word_embeddings=True)
+    config.architectures = ["LlamaForCausalLM"]
+    config.save_pretrained(tmp_path / "llama")
+    found = resolve(model=tmp_path / "llama", M=1)
+    assert found.shapes == [(8192, 8192), (8192, 1024), (8192, 28672), (28672, 8192)]
+    assert found.stored()["model"] == "llama" and len(found.problems) == 4
+
+    index = {
+        "_class_name": "ZImagePipeline",
+        "transformer": ["diffusers", "ZImageTransformer2DModel"],
+    }
+    with torch.device("meta"):
+        diffusers.ZImageTransformer2DModel().save_config(tmp_path / "transformer")
+    (tmp_path / "model_index.json").write_text(json.dumps(index))
+    assert {(3840, 10240), (256, 15360)} < set(resolve(model=tmp_path).shapes)
+    with pytest.raises(ParameterError, match=r"model: .* neither a folder nor a model"):
+        resolve(model="./no such folder")

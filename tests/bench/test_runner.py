@@ -12,7 +12,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from narrowlab.bench.parameters import ParameterError
-from narrowlab.bench.runner import Case, Checked, Entry, Skipped
+from narrowlab.bench.runner import CaseSpec, Checked, Entry, Skipped
 from narrowlab.bench.runner.interleaved import InterleavedTimer
 from narrowlab.bench.runner.sweep import ELSEWHERE
 from narrowlab.results import store
@@ -160,7 +160,7 @@ def test_an_error_inside_a_checkpoint_does_not_reach_later_contenders():
     kept, messages = [], []
     entries = [Entry(name, {}, timed=False) for name in ("raises", "innocent")]
     InterleavedTimer(
-        Case({}, micro.Parameters.resolve(device="cpu"), entries, Bench), {}, messages.append
+        CaseSpec({}, micro.Parameters.resolve(device="cpu"), entries, Bench), {}, messages.append
     ).run(())
     assert [row.status for row in messages if isinstance(row, Row)] == ["skipped", "ok"]
 

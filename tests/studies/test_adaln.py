@@ -1,19 +1,18 @@
 import pytest
-import torch
 
 from narrowlab.bench.parameters import ParameterError
-from narrowlab.bench.runner import Entry, Wrong
 from narrowlab.results import store
 from narrowlab.studies import adaln
-from narrowlab.studies.adaln.bench import Bench
-from narrowlab.studies.adaln.parameters import Problem
 from support import papermill
 
 
 def test_the_full_study_has_its_own_sizes_unless_they_are_given():
-    assert len(adaln.Parameters.resolve(preset="full", device="cpu").problems) == 24
+    assert len(adaln.cases_of(adaln.Parameters.resolve(preset="full", device="cpu"))) == 24
     given = adaln.Parameters.resolve(preset="full", device="cpu", producers="SIX_WAY", rows="1k")
-    assert given.problems == [("six_way", 1024, 1536), ("six_way", 1024, 3072)]
+    assert {(one["rows"], one["dim"]) for one in adaln.cases_of(given)} == {
+        (1024, 1536),
+        (1024, 3072),
+    }
 
 
 @pytest.mark.parametrize(
@@ -29,12 +28,16 @@ def test_bad_parameters_are_named(given, message):
         adaln.Parameters.resolve(**given)
 
 
-def test_a_chain_that_computes_something_else_is_wrong():
-    bench = Bench(adaln.Parameters.resolve(device="cpu"), Problem("adaln_fp8", 8, 256))
-    assert 0.02 < bench.check(Entry("chain", {"compiled": False})).metrics["rel_error"] < 0.03
-    bench.producer.shift = torch.zeros(256)
-    with pytest.raises(Wrong, match="its error"):
-        bench.check(Entry("chain", {"compiled": False}))
+def test_a_chain_that_computes_something_else_is_wrong(monkeypatch, tmp_path):
+    def chain(out):
+        given = {"producers": "adaln_fp8", "isolate": False, "cache": "warm", "iterations": 1}
+        rows = adaln.run(adaln.Parameters.resolve(device="cpu", out=out, **given)).result.rows
+        return next(row for row in rows if row.contender == "chain")
+
+    assert 0.02 < chain(tmp_path / "a").metrics["rel_error"] < 0.03
+    narrowed = adaln.narrowed
+    monkeypatch.setattr(adaln, "narrowed", lambda p, values: narrowed(p, values - p.shift))
+    assert chain(tmp_path / "b").reason.startswith("its error is")
 
 
 @pytest.mark.xdist_group("notebooks")

@@ -7,12 +7,10 @@ import pytest
 import torch
 
 from narrowlab.bench.parameters import ParameterError
-from narrowlab.bench.runner import Entry
 from narrowlab.results import store
 from narrowlab.results.schema import Result, Row
 from narrowlab.runtime import cpp
 from narrowlab.studies import codebook
-from narrowlab.studies.codebook.bench import Bench
 from narrowlab.views.report import draw
 from support import NAMES, ROOT
 
@@ -43,10 +41,8 @@ class TestNotebook:
         assert result.complete and {row.status for row in result.rows} == {"ok"}
         assert result.contenders == ["bf16", "packed", "decode_each_call", "fp32", *NAMES]
         (row,) = result.select("packed", {"rows": 8})
-        sizes = [
-            row.metrics[f"{part}_bytes"] for part in ("indices", "norms", "centroids", "dense")
-        ]
-        assert sizes == [512 * 512 * 3 // 8, 1024, 32, 512 * 512 * 2]
+        sizes = [row.metrics[f"{part}_bytes"] for part in ("indices", "norms", "centroids")]
+        assert sizes == [512 * 512 * 3 // 8, 1024, 32]
         assert (row.impl, row.metrics["threads"]) == (f"matmul={cpp.instruction_sets()[0]}", 1)
         for name in NAMES:
             bits, error = (result.metric(key, name) for key in ("bits_per_weight", "weight_error"))
@@ -59,26 +55,26 @@ class TestNotebook:
         assert page.locator(".chart").count() == page.locator(".chart:has(.trace)").count() == 2
 
 
-@pytest.mark.parametrize("name", ["packed", "decode_each_call", "bf16"])
-def test_a_layer_of_any_shape_is_checked(name):
-    parameters = codebook.Parameters.resolve(
-        device="cpu", in_features=3, out_features=7, dtype="fp32", bias=True
-    )
-    checked = Bench(parameters, 5, 3).check(Entry(name, {"compiled": False}))
-    assert checked.metrics["rel_rmse"] < (2**-7 if name == "bf16" else 1e-6)
+def test_a_layer_of_any_shape_is_checked(tmp_path):
+    given = {"in_features": 3, "out_features": 7, "bits": 5, "rows": 3, "dtype": "fp32"}
+    given |= {"bias": True, "isolate": False, "cache": "warm", "iterations": 1, "out": tmp_path}
+    result = codebook.run(codebook.Parameters.resolve(device="cpu", **given)).result
+    for name in ("packed", "decode_each_call", "bf16"):
+        assert result.metric("rel_rmse", name) < (2**-7 if name == "bf16" else 1e-6)
 
 
-def test_the_thread_count_holds_for_the_run_alone(monkeypatch):
+def test_the_thread_count_holds_for_the_run_alone(tmp_path):
     before = torch.get_num_threads(), dict(os.environ)
     threads = 1 if before[0] > 1 else min(2, os.cpu_count())
-    monkeypatch.setattr(codebook, "run_study", lambda *_: torch.get_num_threads())
-    assert codebook.run(codebook.Parameters.resolve(device="cpu", threads=threads)) == threads
+    given = {"shapes": "16x16", "bits": 2, "rows": 1, "isolate": False, "cache": "warm"}
+    parameters = codebook.Parameters.resolve(device="cpu", threads=threads, out=tmp_path, **given)
+    assert codebook.run(parameters).result.metric("threads", "packed") == threads
     assert (torch.get_num_threads(), dict(os.environ)) == before
 
 
 def test_the_speedup_is_over_the_faster_dense_type():
     case, mode = {"bits": 4, "rows": 1, "K": 64, "N": 64}, {"compiled": False, "clock": "wall"}
-    sizes = {"indices_bytes": 23, "norms_bytes": 1, "centroids_bytes": 1, "dense_bytes": 100}
+    sizes = {"indices_bytes": 1888, "norms_bytes": 128, "centroids_bytes": 32}
     rows = [
         Row(
             case=case,
@@ -110,7 +106,7 @@ def test_auto_is_float16_on_mps_alone(monkeypatch):
     [
         ({"bits": "4,9"}, "bits: 9 is too large; the nearest valid value is 8"),
         ({"rows": 0}, "rows: .* nearest valid value is 1"),
-        ({"threads": 10**6}, "threads: there are only"),
+        ({"threads": 10**6}, "threads: .* too large"),
         ({"dtype": "float46"}, "dtype: .* did you mean"),
         ({"rows": 10**10}, r"rows: .* try rows=\d+"),
         ({"in_features": 10**10}, "in_features: .* try a smaller layer"),

@@ -2,14 +2,14 @@ import pytest
 
 from narrowlab.bench.parameters import ParameterError
 from narrowlab.results import store
-from narrowlab.results.qualification import verdicts
 from narrowlab.results.schema import Result, Row
 from narrowlab.studies import ffn
+from narrowlab.views.report import draw
 
 
 def test_the_full_study_has_sixty_blocks_and_sixteen_linears():
     parameters = ffn.Parameters.resolve(preset="full", device="cpu")
-    ops = [problem.op for problem in parameters.problems for _ in parameters.bits]
+    ops = [case["op"] for case in ffn.cases_of(parameters)]
     assert (len(ops), ops.count("linear")) == (76, 16)
 
 
@@ -43,11 +43,18 @@ def test_auto_must_be_near_our_best_and_ahead_of_the_better_baseline(times, reas
         ("bf16", True, 15),
     ]
     rows = [
-        Row(case={}, contender=name, mode={"compiled": flag}, metrics={"median_us": time})
+        Row(
+            case={"op": "linear", "bits": 4, "M": 1, "K": 64, "N": 64},
+            contender=name,
+            mode={"compiled": flag, "clock": "device"},
+            metrics={"median_us": time},
+            samples_us=[time],
+        )
         for name, flag, time in entries
     ]
     result = Result(study="ffn", complete=True, parameters={}, environment={}, rows=rows)
-    assert [verdict.reason for verdict in verdicts(result, {})] == [reason]
+    (row,) = draw(result)["qualification"].parts[0].rows
+    assert row[1] == (f"rejected: {reason}" if reason else "accepted")
 
 
 def test_strict_fails_after_the_report_is_written(tmp_path):
@@ -56,6 +63,8 @@ def test_strict_fails_after_the_report_is_written(tmp_path):
     result = ffn.run(ffn.Parameters.resolve(**options, isolate=False, out=tmp_path / "a")).result
     result.rows = [row for row in result.rows if row.contender != "bf16"]
     store.write(result, tmp_path)
-    with pytest.raises(RuntimeError, match=r"rejected on 1 case: W8 Linear 1×64→64 \(bf16 was not"):
+    with pytest.raises(
+        RuntimeError, match=r"rejected on 1 of 1 cases: linear bits=8 1×64→64 \(bf16 was not"
+    ):
         ffn.run(ffn.Parameters.resolve(replay=tmp_path, strict="yes", out=tmp_path / "b"))
     assert "rejected: bf16 was not measured" in (tmp_path / "b" / "report.html").read_text()

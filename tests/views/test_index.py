@@ -14,8 +14,8 @@ def test_the_index_leads_to_every_run_and_names_those_it_cannot_read(tmp_path, o
     store.claim("micro", tmp_path / "empty")
     write_index(tmp_path)
     page = open_offline(write_index(tmp_path))
-    assert page.locator("td a").all_inner_texts() == ["deep/new", odd]
-    for text in ("INCOMPLETE", "truncated, or not JSON", "there is no study 'unheard'"):
+    assert page.locator("td a").all_inner_texts() == ["deep/new", odd, "foreign"]
+    for text in ("INCOMPLETE", "truncated, or not JSON"):
         assert page.get_by_role("cell", name=text).count() == 1
     page.get_by_role("link", name=odd).click()
     assert "fp8 is fastest" in page.locator(".finding").inner_text()

@@ -24,14 +24,24 @@ def test_the_finding_says_what_won_by_how_much_and_at_what_error():
 @pytest.mark.parametrize(
     ("contenders", "phrase"),
     [
-        ({"bf16": (100, 0), "a": (200, 0.1)}, "No format clearly beats bf16"),
+        ({"bf16": (100, 0), "a": (200, 0.1)}, "Nothing clearly beats bf16"),
         ({"bf16": (100, 0), "a": (50, 0.1), "b": (50, 0.1)}, "ties with"),
-        ({"bf16": (100, 0)}, "No format was measured"),
-        ({"a": (100, 0)}, "No format was measured"),
+        ({"bf16": (100, 0)}, "Nothing was measured"),
+        ({"a": (100, 0)}, "Nothing was measured"),
     ],
 )
 def test_the_finding_claims_no_more_than_the_rows_show(contenders, phrase):
     assert phrase in draw(synthetic(contenders)).finding
+
+
+def test_the_finding_does_not_average_over_cases_whose_winners_differ():
+    result = synthetic({"bf16": (100, 0), "fp8": (50, 0.037)})
+    slow = result.select("fp8", {"M": 1})[0]
+    slow.samples_us, slow.metrics["median_us"] = [4 * one for one in slow.samples_us], 200
+    assert draw(result).finding == (
+        "The fastest in device time depends on the case: bf16 on 1×64→64; "
+        "fp8 on 2×64→64 (2.00× bf16 at 3.7% output error)."
+    )
 
 
 @pytest.mark.parametrize("path", REFERENCES, ids=lambda path: path.parent.name)
@@ -76,7 +86,7 @@ def test_text_stays_text_in_the_page_and_in_the_csv(tmp_path, open_offline):
     with page.expect_download() as download:
         page.locator("#timings").get_by_text("CSV").click()
     rows = list(csv.DictReader(download.value.path().read_text("utf-8-sig").splitlines()))
-    assert {"'=1+1|x", HOSTILE[0]} <= {row["Format"] for row in rows}
+    assert {"'=1+1|x", HOSTILE[0]} <= {row["Contender"] for row in rows}
     assert float(rows[1]["vs bf16"]) == pytest.approx(1.25, rel=0.01)
     assert r"| =1+1\|x |" in report["timings"].parts[0].markdown()
 

@@ -22,7 +22,7 @@ def environment(device: torch.device) -> dict[str, Any]:
     versions |= {name: _version(name) for name in ("torch", "triton", "torchao", "optimum-quanto")}
     versions["CUDA"] = torch.version.cuda or "not in this build of torch"
     facts = {
-        "date": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
+        "date": now(),
         "device": devices.name(device),
         "system": f"{platform.system()} {platform.machine()}",
         "memory_bytes": devices.memory_bytes(device),
@@ -33,6 +33,10 @@ def environment(device: torch.device) -> dict[str, Any]:
         facts["capability"] = "{}.{}".format(*devices.capability(device))
     features = {name: _attempt(probe, device) for name, probe in PROBES.items()}
     return facts | {"versions": versions, "features": features}
+
+
+def now() -> str:
+    return f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC"
 
 
 def _version(package: str) -> str:

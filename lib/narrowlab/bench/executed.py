@@ -6,23 +6,28 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from narrowlab.ops import entry
 from narrowlab.ops.dispatch import trace
 from narrowlab.runtime.plan import Launch
 
-Forward = Callable[[nn.Module, Tensor], Tensor]
+Forward = Callable[..., Any]  # applies its first argument to the others, eagerly or compiled
+EMPTY = ("aten.empty", "aten.empty_like", "aten.empty_strided", "aten.new_empty")
 
 
 class Products(TorchDispatchMode):
-    """Records the matrix products that reach a kernel, below any library's tensor subclass."""
+    """Records the matrix products that reach a kernel, below any library's tensor subclass.
+
+    With `poison`, empty tensors hold NaN, and so never the answer that another contender freed.
+    """
 
     supports_higher_order_operators = True  # or torchao would catch the refusal and fall back
 
-    def __init__(self) -> None:
+    def __init__(self, poison: bool = False) -> None:
         super().__init__()
+        self.poison = poison
         self.names: list[str] = []
         self.narrow = False  # whether both operands of one were narrower than 16 bits
 
@@ -37,7 +42,10 @@ class Products(TorchDispatchMode):
             self.names.append(name)
             operands = [argument for argument in args if isinstance(argument, Tensor)][:2]
             self.narrow |= all(operand.element_size() == 1 for operand in operands)
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if self.poison and name in EMPTY and result.is_floating_point() and result.itemsize > 1:
+            result.fill_(torch.nan)
+        return result
 
 
 def launches_of(call: Callable[[], object]) -> list[partial[None]]:
@@ -52,12 +60,12 @@ def launches_of(call: Callable[[], object]) -> list[partial[None]]:
     ]
 
 
-def eager(module: nn.Module, x: Tensor) -> Tensor:
-    return module(x)
+def eager(module: Any, *inputs: Any) -> Any:
+    return module(*inputs)
 
 
-def _witnessed(module: nn.Module, x: Tensor) -> tuple[Tensor, bool]:
-    return module(x), torch.compiler.is_compiling()
+def _witnessed(module: Any, *inputs: Any) -> tuple[Any, bool]:
+    return module(*inputs), torch.compiler.is_compiling()
 
 
 def compiled(mode: str | None = None) -> Forward:
@@ -68,8 +76,8 @@ def compiled(mode: str | None = None) -> Forward:
     own = types.FunctionType(_witnessed.__code__.replace(), globals())
     graph = torch.compile(own, fullgraph=True, dynamic=False, mode=mode)
 
-    def forward(module: nn.Module, x: Tensor) -> Tensor:
-        y, was_compiled = graph(module, x)
+    def forward(module: Any, *inputs: Any) -> Any:
+        y, was_compiled = graph(module, *inputs)
         if not was_compiled:
             raise RuntimeError("torch.compile is switched off in this process")
         return y

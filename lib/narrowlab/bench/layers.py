@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +19,7 @@ from narrowlab.convert.quantize import convert_layer
 from narrowlab.formats.custom import Custom
 from narrowlab.formats.libraries import Library, is_library_weight, why_unavailable
 from narrowlab.formats.registry import AnyFormat
+from narrowlab.formats.scaled import Scaled
 from narrowlab.nn.dense import shape_of
 from narrowlab.nn.linear import QuantLinear
 from narrowlab.nn.storage import resident_bytes
@@ -58,6 +61,13 @@ def product_flops(
     return flops | {bits: flops.get(bits, 0) + forward_flops}
 
 
+def has_twin(format: AnyFormat | None, others: list[AnyFormat]) -> bool:
+    """Whether one of `others` is `format` without its int8 backward pass."""
+    if not (isinstance(format, Scaled) and format.int8_backward):
+        return False
+    return any(one == replace(format, name=one.name, int8_backward=False) for one in others)
+
+
 def frozen_linear(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
     layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     layer.weight = nn.Parameter(weight, requires_grad=False)
@@ -96,7 +106,7 @@ def convert_all(model: nn.Module, format: AnyFormat | None) -> None:
 
 
 @contextmanager
-def library_limits(format: AnyFormat | None, feature: str) -> Iterator[None]:
+def library_limits(format: object, feature: str) -> Iterator[None]:
     """A library that refuses `feature` is skipped for it. Our own formats have no such excuse."""
     try:
         yield
@@ -116,9 +126,9 @@ def decoded_weight(layer: nn.Module) -> Tensor:
     return (weight.dequantize() if is_library_weight(weight) else weight).float()
 
 
-def inference(forward: Forward, model: nn.Module, x: Tensor) -> Tensor:
+def inference(forward: Forward, model: Any, *inputs: Any) -> Any:
     with torch.no_grad():
-        return forward(model, x)
+        return forward(model, *inputs)
 
 
 def input_gradient(forward: Forward, model: nn.Module, x: Tensor, upstream: Tensor) -> Tensor:
@@ -144,32 +154,52 @@ class LayerCheck:
             raise Wrong(f"its weight decodes with an error of {self.weight_error:.3g}")
 
     @torch.no_grad()
-    def inference(self, x: Tensor, forward: Forward = eager) -> Checked:
-        checked, spare = self._identify(x), x.clone()
+    def inference(self, x: Tensor, has_outliers: bool = False) -> Checked:
+        """A hidden quantizer's error on outliers is no fault; it is judged on Gaussian tokens."""
+        judged = x
+        if has_outliers and self._is_opaque:
+            judged = torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).to(x)
+        checked, spare = self.describe(x), judged.clone()
         for _ in range(2):  # a repeated call may take a shorter way, and that one is timed
-            y = forward(self.layer, spare)
-        if not torch.equal(spare, x):
+            y = self.layer(spare)
+        if not torch.equal(spare, judged):
             raise Wrong("it overwrote its input")
-        expected, tolerance = self._reference(x)
-        weight_bytes = resident_bytes(self.layer) - getattr(self.dense.bias, "nbytes", 0)
-        checked.metrics = {
-            "rel_error": relative_error(y, self.dense(x)),
-            "kernel_error": _within(y, expected, tolerance, "output"),
-            "weight_error": self.weight_error,
-            "bits_per_weight": 8 * weight_bytes / self.dense.weight.numel(),
+        checked.metrics |= {
+            "kernel_error": within(y, *self.reference(judged), "output"),
+            "rel_error": relative_error(y if judged is x else self.layer(x), self.dense(x)),
         }
         return checked
 
-    def training(self, x: Tensor, upstream: Tensor, forward: Forward = eager) -> float:
+    def training(self, x: Tensor, upstream: Tensor) -> float:
         """The error of the input gradient against the dense layer's."""
+        expected, tolerance = self.gradient_reference(x, upstream)
+        within(
+            gradient := input_gradient(eager, self.layer, x, upstream),
+            expected,
+            tolerance,
+            "gradient",
+        )
+        return relative_error(gradient, upstream @ self.dense.weight)
+
+    def describe(self, x: Tensor) -> Checked:
+        """What runs, and what the weight costs in error and in bits."""
+        return replace(self._identify(x), metrics=self.weight_metrics)
+
+    @property
+    def weight_metrics(self) -> dict[str, float]:
+        weight_bytes = resident_bytes(self.layer) - getattr(self.dense.bias, "nbytes", 0)
+        bits = 8 * weight_bytes / self.dense.weight.numel()
+        return {"weight_error": self.weight_error, "bits_per_weight": bits}
+
+    def gradient_reference(self, x: Tensor, upstream: Tensor) -> tuple[Tensor, float]:
+        """With its tolerance. Skips a library that has no gradient."""
         with library_limits(self.format, "input gradient"):
-            gradient = input_gradient(forward, self.layer, x, upstream)
+            input_gradient(eager, self.layer, x, upstream)
         exact = upstream.float() @ decoded_weight(self.layer)
         if getattr(self.format, "gradient_bits", 16) < 16:
             with trace(reference_only=True):
                 exact = input_gradient(eager, self.layer, x, upstream)
-        _within(gradient, exact, self._loose if self._is_opaque else KERNEL_TOLERANCE, "gradient")
-        return relative_error(gradient, upstream @ self.dense.weight)
+        return exact, self._loose if self._is_opaque else KERNEL_TOLERANCE
 
     @property
     def _is_opaque(self) -> bool:
@@ -181,7 +211,8 @@ class LayerCheck:
         default = ACTIVATION_ALLOWANCE * self.weight_error + KERNEL_TOLERANCE
         return getattr(getattr(self.format, "definition", None), "tolerance", default)
 
-    def _reference(self, x: Tensor) -> tuple[Tensor, float]:
+    def reference(self, x: Tensor) -> tuple[Tensor, float]:
+        """With its tolerance."""
         if isinstance(self.layer, QuantLinear) and not isinstance(self.format, Custom):
             with trace(reference_only=True):
                 return self.layer(x), KERNEL_TOLERANCE
@@ -206,7 +237,7 @@ class LayerCheck:
         return Checked(f"{self.format.library}: {ran_as}", self._is_opaque and not products.narrow)
 
 
-def _within(actual: Tensor, expected: Tensor, tolerance: float, what: str) -> float:
+def within(actual: Tensor, expected: Tensor, tolerance: float, what: str) -> float:
     error = relative_error(actual, expected)
     if not error <= tolerance:
         raise Wrong(f"its {what} is {error:.3g} from its reference, and {tolerance:.3g} is allowed")

@@ -80,6 +80,7 @@ def _humming(config: dict[str, Any], dense: nn.Linear, m: int) -> tuple[nn.Modul
 class Peer(NamedTuple):
     bits: int
     build: Callable[[nn.Linear, int], tuple[nn.Module, Tensor]]
+    compiles: bool = True  # a kernel for each case
 
 
 _NVFP4 = {
@@ -89,7 +90,7 @@ _NVFP4 = {
     "scale_2_type": "tensor",
 }
 PEERS = {
-    "tinygemm": Peer(4, _tinygemm),
+    "tinygemm": Peer(4, _tinygemm, compiles=False),
     "humming_int4": Peer(4, partial(_humming, {"dtype": "int4", "group_size": GROUP})),
     "humming_nvfp4": Peer(4, partial(_humming, _NVFP4)),
     "humming_int8": Peer(8, partial(_humming, {"dtype": "int8"})),

@@ -69,7 +69,6 @@ SLOW_TO_READ: list[Setting] = [
     _compiler("torch._inductor.config"),
     _compiler("torch._dynamo.config"),
     (lambda: dict(os.environ), _set_environment),
-    (random.getstate, random.setstate),
 ]
 
 
@@ -92,12 +91,30 @@ def preserved_flags() -> Iterator[None]:
 
 
 @contextmanager
-def preserved(device: torch.device) -> Iterator[None]:
-    """Flags, compiler settings, environment variables and random generators."""
-    numpy_state = np.random.get_state()
-    gpus = [device] if device.type == "cuda" else []
+def preserved_generators(device: torch.device) -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
-        with _restoring(FLAGS + SLOW_TO_READ), torch.random.fork_rng(gpus):
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
             yield
     finally:
+        random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+@contextmanager
+def preserved(device: torch.device) -> Iterator[None]:
+    """Flags, compiler settings, environment variables and random generators."""
+    with _restoring(FLAGS + SLOW_TO_READ), preserved_generators(device):
+        yield
+
+
+@contextmanager
+def threads(count: int | None) -> Iterator[None]:
+    """torch's number of threads, here and in any worker that starts meanwhile."""
+    with _restoring([*FLAGS, (lambda: dict(os.environ), _set_environment)]):
+        if count:
+            torch.set_num_threads(count)
+            os.environ.update(
+                OMP_NUM_THREADS=str(count), MKL_NUM_THREADS=str(count), MKL_DYNAMIC="false"
+            )
+        yield

@@ -25,7 +25,11 @@ class Ratio(NamedTuple):
 
 def geomean_speedup(pairs: Sequence[tuple[Row, Row]], level: float = 95) -> Ratio:
     """The geometric mean, over (baseline, contender) pairs, of the ratio of their times."""
-    logs = [_log_medians(tuple(a.samples_us)) - _log_medians(tuple(b.samples_us)) for a, b in pairs]
+    return geomean_ratio([(a.samples_us, b.samples_us) for a, b in pairs], level)
+
+
+def geomean_ratio(pairs: Sequence[tuple[list[float], list[float]]], level: float = 95) -> Ratio:
+    logs = [_log_medians(tuple(a)) - _log_medians(tuple(b)) for a, b in pairs]
     observed, *resampled = np.exp(np.mean(logs, axis=0))
     low, high = np.percentile(resampled, [50 - level / 2, 50 + level / 2])
     return Ratio(float(observed), float(min(low, observed)), float(max(high, observed)))

@@ -16,7 +16,7 @@ from pydantic import (
 
 SCHEMA = 1
 
-Labels = dict[str, bool | int | str]
+Labels = dict[str, bool | int | float | str]
 Status = Literal["ok", "skipped", "failed", "wrong"]
 PngName = Annotated[
     str, Field(pattern=r"^\w[\w.-]*\.png$")
@@ -25,7 +25,8 @@ PngName = Annotated[
 BASELINES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}  # by the run's dtype
 CONTROL = "control"  # the baseline entered a second time, to show the noise
 UNRELATED = "other seed"  # the baseline's images from other noise, to show what unrelated scores
-FUSED = " fused"  # ends the name of a contender whose blocks are fused
+# What the first release knew of its studies, and so did not store.
+UNSTORED = {"micro": {"rival": "fp8"}, "adaln": {"baseline": "chain", "control": "cast"}}
 
 
 class Row(BaseModel):
@@ -71,6 +72,14 @@ class Result(BaseModel):
     parameters: dict[str, Any]
     environment: dict[str, Any]
     rows: list[Row]
+    question: str | None = None  # none in the first release, whose runs their notebooks draw
+    baseline: str = ""
+    control: str = ""  # the contender that `CONTROL` repeats
+    rival: str | None = None  # a second contender to give speedups over
+    definitions: dict[str, str] = {}  # checksums of the code that was measured, for resuming
+    finding: str | None = None  # the study's own, in place of the general one
+    overview: bool = True  # whether the report has the general figures
+    sections: dict[str, dict[str, Any]] = {}  # the study's own, as drawn
     files: dict[str, bytes] = Field(default={}, exclude=True, repr=False)  # the rows' artifacts
 
     @model_validator(mode="after")
@@ -79,9 +88,14 @@ class Result(BaseModel):
             raise ValueError("two rows have the same case, contender and mode")
         return self
 
-    @property
-    def baseline(self) -> str:
-        return BASELINES[self.parameters.get("dtype", "bfloat16")]
+    @model_validator(mode="after")
+    def _has_a_baseline(self) -> "Result":
+        if not self.baseline:
+            self.baseline = BASELINES.get(self.parameters.get("dtype", ""), "bf16")
+            for name, value in UNSTORED.get(self.study, {}).items():
+                setattr(self, name, value)
+        self.control = self.control or self.baseline
+        return self
 
     @property
     def contenders(self) -> list[str]:

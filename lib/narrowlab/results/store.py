@@ -1,6 +1,7 @@
 """Run folders and their result files."""
 
 import json
+import os
 import secrets
 from datetime import datetime
 from pathlib import Path
@@ -12,6 +13,9 @@ from narrowlab.results.versioned import read_json
 
 RESULT_FILE = "result.json"
 REPORT_FILE = "report.html"
+WORKSPACE_MARK = ".narrowlab"  # `narrowlab init` leaves it beside the notebooks
+# `narrowlab run` sets these for its notebook: where runs go, and a file that lists those made.
+ROOT_VARIABLE, LIST_VARIABLE = "NARROWLAB_REPORTS", "NARROWLAB_RUN_LIST"
 
 
 def result_path(run: Path) -> Path:
@@ -39,15 +43,25 @@ def write(result: Result, folder: Path) -> None:
                 scratch.write_bytes(content)
     fields = result.model_dump(mode="json", by_alias=True)
     rows = ",\n".join(f"    {dump(row)}" for row in fields.pop("rows"))
+    sections = dump(fields.pop("sections"))
     head = dump(fields, indent=2).removesuffix("\n}")
-    write_text(folder / RESULT_FILE, f'{head},\n  "rows": [\n{rows}\n  ]\n}}\n')
+    text = f'{head},\n  "rows": [\n{rows}\n  ],\n  "sections": {sections}\n}}\n'
+    write_text(folder / RESULT_FILE, text)
+
+
+def workspace(start: Path) -> Path | None:
+    """The folder made by `narrowlab init` that holds `start`."""
+    folders = (start.resolve(), *start.resolve().parents)
+    return next((folder for folder in folders if (folder / WORKSPACE_MARK).is_file()), None)
 
 
 def reports_root() -> Path:
-    """The checkout's `reports/`, or else the working directory's."""
+    """`reports/` in the workspace, or else in the checkout, or else in the working directory."""
+    if named := os.environ.get(ROOT_VARIABLE):
+        return Path(named)
     checkout = Path(__file__).resolve().parents[3]
     is_checkout = (checkout / "lib" / "narrowlab").is_dir() and (checkout / "notebooks").is_dir()
-    return (checkout if is_checkout else Path.cwd()) / "reports"
+    return (workspace(Path.cwd()) or (checkout if is_checkout else Path.cwd())) / "reports"
 
 
 def fresh_name(study: str) -> Path:
@@ -74,4 +88,7 @@ def claim(study: str, out: Path | None) -> Path:
         (folder / RESULT_FILE).touch(exist_ok=False)  # atomic, so two runs cannot both succeed
     except OSError as error:
         raise OSError(f"out: cannot start a run in {folder} ({error.strerror})") from None
+    if listing := os.environ.get(LIST_VARIABLE):
+        with Path(listing).open("a", encoding="utf-8") as file:
+            print(folder.resolve(), file=file)
     return folder

@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 import numpy as np
 import plotly.graph_objects as go
 
-from narrowlab.results.ratios import Ratio
 from narrowlab.views.palette import colour
 
 # plotly.js would otherwise offer to upload the chart to its maker's cloud.
@@ -16,7 +15,7 @@ CONFIG = {"showSendToCloud": False, "displaylogo": False, "responsive": True}
 INK, GRID = "#1c2330", "#e6e9ef"
 FONT = "system-ui, -apple-system, 'Segoe UI', Roboto, sans-serif"
 
-Trace: TypeAlias = go.Bar | go.Scatter
+Trace: TypeAlias = go.Bar | go.Scatter | go.Heatmap
 
 
 def plain(text: str) -> str:
@@ -42,7 +41,7 @@ def chart(
     axis = {"gridcolor": GRID, "zeroline": False, "automargin": True, "title": {"standoff": 10}}
     figure.update_layout(
         template="none",
-        title={"text": title, "x": 0, "xref": "container", "y": 1, "yanchor": "top"},
+        title={"text": plain(title), "x": 0, "xref": "container", "y": 1, "yanchor": "top"},
         title_pad={"t": 12, "l": 4},
         title_font_size=15,
         font={"family": FONT, "size": 13, "color": INK},
@@ -58,7 +57,7 @@ def chart(
     if len(views) > 1:
         buttons = [
             {
-                "label": label,
+                "label": plain(label),
                 "method": "update",
                 "args": [
                     {"visible": [owner == label for owner in owners]},
@@ -79,13 +78,13 @@ def parity_line(axis: str, at: float = 1) -> list[dict[str, Any]]:
     return [{"type": "line", "line": {"color": INK, "width": 1, "dash": "dot"}, **ends}]
 
 
-def whiskers(ratios: Sequence[Ratio]) -> dict[str, Any]:
+def whiskers(values: Any, lows: Any, highs: Any) -> dict[str, Any]:
     return {
-        "array": [ratio.high - ratio.value for ratio in ratios],
-        "arrayminus": [ratio.value - ratio.low for ratio in ratios],
+        "array": np.subtract(highs, values).tolist(),
+        "arrayminus": np.subtract(values, lows).tolist(),
         "color": INK,
         "thickness": 1,
-        "width": 3,
+        "width": 2,
     }
 
 
@@ -132,9 +131,3 @@ def _label_sides(points: Mapping[str, tuple[float, float]]) -> dict[str, str]:
         sides[name] = min(overlaps, key=overlaps.__getitem__)
         boxes.append(options[sides[name]])
     return sides
-
-
-def log_percent_axis(title: str) -> dict[str, Any]:
-    ticks = [step * 10.0**power for power in range(-4, 1) for step in (1, 2, 5)]
-    labels = [f"{100 * tick:g}%" for tick in ticks]
-    return {"title": {"text": title}, "type": "log", "tickvals": ticks, "ticktext": labels}

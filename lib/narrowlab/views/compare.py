@@ -7,14 +7,14 @@ from typing import Any, get_args
 import plotly.graph_objects as go
 
 from narrowlab.results.comparison import Change, Comparison, Verdict, differences
+from narrowlab.results.labels import case_label, mode_label
 from narrowlab.results.schema import Result, Row
 from narrowlab.results.wording import count
 from narrowlab.views import charts, common
 from narrowlab.views.charts import Trace, plain
-from narrowlab.views.labels import case_label, mode_label
-from narrowlab.views.report import Report
+from narrowlab.views.report import Page
 from narrowlab.views.sections import Section
-from narrowlab.views.tables import Column, Table, Value, fixed, percent
+from narrowlab.views.tables import Column, Table, Value, percent
 
 QUESTION = "What changed between two runs?"
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
@@ -26,7 +26,7 @@ MARKS: dict[Verdict, tuple[str, str]] = {
 }
 
 
-def draw(comparison: Comparison) -> Report:
+def draw(comparison: Comparison) -> Page:
     before, after = comparison.before, comparison.after
     sections = {
         "changes": _changes(comparison),
@@ -35,7 +35,7 @@ def draw(comparison: Comparison) -> Report:
     }
     context = f"The later run of {after.study}: {common.context(after)}"
     finding, warnings = _finding(comparison), _warnings(before, after)
-    return Report(after, QUESTION, finding, context, warnings, common.setup(after), sections)
+    return Page(after, QUESTION, finding, context, warnings, common.setup(after), sections)
 
 
 def as_text(comparison: Comparison) -> str:
@@ -132,7 +132,8 @@ def _marks(timed: list[Change], names: list[str]) -> list[Trace]:
                     name=verdict,
                     x=[ratio.value for ratio in ratios],
                     y=[heights[change.row.key] for change in chosen],
-                    error_x=charts.whiskers(ratios) | {"color": colour, "width": 0},
+                    error_x=charts.whiskers(*zip(*ratios, strict=True))
+                    | {"color": colour, "width": 0},
                     mode="markers",
                     marker={"color": colour, "symbol": symbol, "size": 8},
                     hovertext=[plain(f"{_name(one.row)}: {one.speedup}") for one in chosen],
@@ -183,9 +184,9 @@ def _rows(comparison: Comparison) -> Section:
             change.row.reason or " → ".join(kernels) * (len(kernels) > 1),
         ])  # fmt: skip
     columns = [
-        *map(Column, ("Verdict", "Format", "Case", "Mode", "Speedup")),
-        *(Column(f"{which} µs", fixed(1)) for which in ("Earlier", "Later")),
-        *(Column(f"{which} error", percent) for which in ("Earlier", "Later")),
+        *map(Column, ("Verdict", "Contender", "Case", "Mode", "Speedup")),
+        *(Column(f"{which} µs", ",.1f") for which in ("Earlier", "Later")),
+        *(Column(f"{which} error", "percent") for which in ("Earlier", "Later")),
         Column("Reason, or change of kernel"),
     ]
     text = (

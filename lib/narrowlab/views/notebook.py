@@ -18,10 +18,10 @@ WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
 
 
 def export(source: Path, target: Path, *, with_code: bool = False) -> None:
-    notebook = _read(source)
+    notebook = read(source)
     code = [cell for cell in notebook.cells if cell.cell_type == "code" and cell.source.strip()]
     outputs = [output for cell in code for output in cell.outputs]
-    if not any(cell.execution_count or cell.outputs for cell in code):
+    if not has_run(notebook):
         raise ValueError(f"cannot export {source}: it has not been run")
     for output in outputs:
         _make_static(output.get("data", {}))
@@ -47,13 +47,17 @@ def export(source: Path, target: Path, *, with_code: bool = False) -> None:
     write_text(target, exporter.from_notebook_node(notebook, resources)[0])
 
 
-def _read(source: Path) -> Any:
+def has_run(notebook: Any) -> bool:
+    return any(cell.get("execution_count") or cell.get("outputs") for cell in notebook.cells)
+
+
+def read(source: Path) -> Any:
     try:
         notebook = nbformat.reads(source.read_text(encoding="utf-8-sig"), as_version=4)
         nbformat.validate(notebook)
     except (ValueError, AttributeError, nbformat.ValidationError) as error:
         raise ValueError(
-            f"cannot export {source}: truncated, or not a notebook ({describe(error)})"
+            f"cannot read {source}: truncated, or not a notebook ({describe(error)})"
         ) from None
     return notebook
 

@@ -54,6 +54,12 @@ COLOURS = {
     "humming_int4": "#e8b010",
     "humming_nvfp4": "#f2798f",
     "humming_int8": "#8c5a2b",
+    "codebook": "#ad24a0",
+    "convrotint": "#5aa2f2",
+    "fused": "#1d5fd6",
+    "chain": "#e0521b",
+    "compiled chain": "#b3192f",
+    "cast": "#7b8494",
     # The codebook study's ways to use one packed weight.
     "packed": "#ad24a0",
     "decode_each_call": "#e8b010",
@@ -62,7 +68,7 @@ COLOURS = {
 
 def colour(name: str) -> str:
     """Any other name gets a hue from its checksum."""
-    if name in COLOURS:
-        return COLOURS[name]
+    if known := COLOURS.get(name) or COLOURS.get(name.partition(" ")[0]):  # as `convrot8 fused`
+        return known
     channels = colorsys.hls_to_rgb(zlib.crc32(name.encode()) % 360 / 360, 0.42, 0.6)
     return "#" + "".join(f"{round(255 * channel):02x}" for channel in channels)

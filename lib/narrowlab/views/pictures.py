@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from narrowlab.results.sheets import grid
+from narrowlab.views.tables import Column, Table, Value
 
 
 class Sheet(NamedTuple):
     name: str
     caption: str
+    file: str  # beside the result file
     png: bytes
 
     @property
@@ -25,3 +27,7 @@ class Pictures:
     @property
     def grid(self) -> tuple[int, int]:
         return grid(len(self.captions))
+
+    def or_missing(self) -> "Pictures | Table":
+        lost: list[list[Value]] = [[sheet.file] for sheet in self.sheets if not sheet.png]
+        return Table("missing", [Column("Not found beside result.json")], lost) if lost else self

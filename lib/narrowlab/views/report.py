@@ -1,25 +1,37 @@
 """A result as a report: one HTML file that needs no network, or pieces for a notebook."""
 
-from dataclasses import dataclass
-from importlib import import_module
+import base64
+import gzip
+import re
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from os import PathLike
 from pathlib import Path
+from typing import Any, Self
 
+import pandas as pd
+import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
+from narrowlab import cells
+from narrowlab.results import store
 from narrowlab.results.atomic import write_text
-from narrowlab.results.schema import Result
-from narrowlab.results.wording import suggest
-from narrowlab.views import common
-from narrowlab.views.sections import Section, show_html, templates
+from narrowlab.results.frame import frame_of
+from narrowlab.results.schema import CONTROL, Result
+from narrowlab.results.wording import describe, suggest
+from narrowlab.views import common, overview
+from narrowlab.views.columns import table
+from narrowlab.views.pictures import Pictures, Sheet
+from narrowlab.views.sections import Part, Section, embedded, templates
 from narrowlab.views.tables import Table
 
-# Each names a notebook, a module of `studies` and a module of `views`.
+# The released notebooks. Each has a module in `studies`.
 STUDIES = ("micro", "vram_drift", "ffn", "codebook", "adaln", "images", "model", "explore")
 
 
 @dataclass(repr=False)
-class Report:
-    """In a notebook, the report shows its finding, and `report[key]` one of its sections."""
+class Page:
+    """In a notebook, it shows its finding, and `page[key]` one of its sections."""
 
     result: Result
     question: str
@@ -29,34 +41,163 @@ class Report:
     setup: list[Table]
     sections: dict[str, Section]
     path: Path | None = None
+    _button: Any = field(default=None, compare=False)  # its display in JupyterLab
 
     def __getitem__(self, key: str) -> Section:
         if key not in self.sections:
             raise KeyError(f"there is no section {key!r}; {suggest(key, self.sections)}")
         return self.sections[key]
 
-    def save(self, path: Path) -> None:
-        page = templates().get_template("page.html.j2")
-        write_text(path, page.render(report=self, plotly_js=get_plotlyjs()))
-        self.path = path
+    def save(self, path: str | PathLike[str]) -> None:
+        for key, section in self.sections.items():  # which names their downloads
+            for part in section.parts:
+                if isinstance(part, Table):
+                    part.name = key
+        page = (
+            templates().get_template("page.html.j2").render(report=self, plotly_js=get_plotlyjs())
+        )
+        write_text(Path(path), page)
+        self.path = Path(path)
+        if self._button:
+            packed = base64.b64encode(gzip.compress(page.encode(), 4)).decode()
+            self._button.update(embedded("link", packed), raw=True)
+
+    def publish(self, folder: Path) -> None:
+        """Save it in `folder`, and say so. In JupyterLab, a button opens it."""
+        if cells.is_live():
+            from IPython.display import display
+
+            self._button = display({"text/plain": ""}, raw=True, display_id=True)
+        self.save(folder / store.REPORT_FILE)
+        print(f"{'Report' if self.result.complete else 'INCOMPLETE report'}: {self.path}")
 
     def __repr__(self) -> str:
         return "\n".join([*self.warnings, self.finding])
 
     def _ipython_display_(self) -> None:
-        show_html("opening", self)
+        from IPython.display import display
+
+        display(embedded("opening", self) | {"text/plain": repr(self)}, raw=True)
+
+
+class Report(Page):
+    """A run's page, with its rows as a DataFrame. What is added to it is kept in its result."""
+
+    def __init__(self, result: Result) -> None:
+        question, context = result.question or result.study, common.context(result)
+        super().__init__(
+            result, question, "", context, common.warnings(result), common.setup(result), {}
+        )
+        self.folder: Path | None = None  # of the run, if this process made it
+        try:
+            stored = result.sections.items()
+            self._own = {key: Section.restore(section, result.files) for key, section in stored}
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"the result's sections are damaged ({describe(error)})") from None
+        self._frame = frame_of(result)
+        self.noise = overview.noise(result, self._frame)
+        self._last = {
+            "skipped": common.not_measured(result),
+            "timings": overview.timings(result, self._frame),
+        }
+        self._refresh()
+
+    def frame(self) -> pd.DataFrame:
+        """A row a measurement: axes, contender, status, speedup and its interval, and error."""
+        frame = self._frame.drop(columns=[f"{name}_pairs" for name in self._frame.attrs["ratios"]])
+        frame.attrs = {}
+        return frame
+
+    def select(self, *columns: str, **labels: Any) -> pd.DataFrame:
+        """The `ok` rows with those labels, without the control, the most telling mode first.
+
+        A list matches any of its values, and `pass_` is `pass`. `columns` exist even if empty.
+        """
+        labels = {name.removesuffix("_"): value for name, value in labels.items()}
+        rows = self._frame.reindex(
+            columns=list(dict.fromkeys([*self._frame, *columns, *labels, "pass"]))
+        )
+        rows = rows[(rows.status == "ok") & (rows.contender != CONTROL)]
+        for name, value in labels.items():
+            rows = rows[rows[name].isin(value if isinstance(value, list) else [value])]
+        # As it happens, the alphabet has the right order for each of the three.
+        return rows.sort_values(["cache", "clock", "pass"], kind="stable")
+
+    def timed(self, *columns: str, **labels: Any) -> pd.DataFrame:
+        """Like `select`, for timings by the best clock and cache, unless `labels` name others."""
+        first = self.select().dropna(subset="median_us")[:1]
+        best = {name: list(first[name]) for name in ("cache", "clock")}
+        return self.select(*columns, **best | labels).dropna(subset="median_us")
+
+    def add(self, title: str, *parts: Any, text: str = "", key: str | None = None) -> Section:
+        """Put plotly figures and DataFrames into the report, in place of any with that title."""
+        parts = tuple(
+            table(one) if isinstance(one, pd.DataFrame) else one for one in map(_flat, parts)
+        )
+        for part in parts:
+            if not isinstance(part, go.Figure | Table | Pictures | None):
+                raise TypeError(
+                    f"a report takes plotly figures and DataFrames, not {type(part).__name__}"
+                )
+        key = key or re.sub(r"\s+", "-", title.strip().lower())
+        self._own[key] = section = Section(title, " ".join(text.split()), list(parts))
+        self.result.sections[key] = section.stored()
+        self._refresh()
+        return replace(section, shows_title=True)
+
+    def conclude(self, finding: str, overview: bool = True) -> Self:
+        """Open with `finding`. Without `overview`, the general figures are left out."""
+        self.result.finding, self.result.overview = finding, overview
+        self._refresh()
+        return self
+
+    def pictures(self, rows: pd.DataFrame, caption: str, names: list[str]) -> Part | None:
+        """The rows' images under a wipe slider, against the baseline's, with their `names`."""
+        sheets = [
+            Sheet(name, text, file, self.result.files.get(file, b""))
+            for name, text, files in rows[["contender", caption, "artifacts"]].values
+            for file in files
+        ]
+        sheets.sort(key=lambda sheet: sheet.name != self.result.baseline)
+        has_reference = sheets and sheets[0].name == self.result.baseline
+        return Pictures(sheets, names).or_missing() if has_reference else None
+
+    @cached_property
+    def _overview(self) -> tuple[str, dict[str, Section]]:
+        rows = self.select()
+        return overview.finding(self.result, rows), overview.sections(self.result, rows, self.noise)
+
+    def _refresh(self) -> None:
+        result = self.result
+        self.finding = result.finding or self._overview[0]
+        self.sections = (self._overview[1] if result.overview else {}) | self._own
+        self.sections |= {key: one for key, one in self._last.items() if key not in self._own}
+        if self.folder:
+            store.write(result, self.folder)
+            self.save(self.folder / store.REPORT_FILE)
+
+    def publish(self, folder: Path) -> None:
+        super().publish(folder)
+        self.folder = folder
+
+
+def _flat(part: Any) -> Any:
+    """A DataFrame's named index, as from a pivot, becomes columns."""
+    is_indexed = isinstance(part, pd.DataFrame) and any(part.index.names)
+    return part.reset_index() if is_indexed else part
 
 
 def draw(result: Result) -> Report:
-    if result.study not in STUDIES:
-        raise ValueError(f"there is no study {result.study!r}; {suggest(result.study, STUDIES)}")
-    view = import_module(f"narrowlab.views.{result.study}")
-    return Report(
-        result,
-        view.QUESTION,
-        view.finding(result),
-        common.context(result),
-        common.warnings(result),
-        common.setup(result),
-        view.sections(result),
-    )
+    """A run of the first release holds no figures, so its notebook's cells draw them."""
+    if result.question is not None or result.study not in STUDIES:
+        return Report(result)
+    update = {"question": cells.title(result.study), "sections": {}}
+    report = Report(result.model_copy(update=update))
+    names = cells.execute(result.study, "report", {"report": report})
+    names.get("draw", id)(report)  # explore.ipynb draws anew at each move, and so has a function
+    return report
+
+
+def load(run: str | PathLike[str]) -> Report:
+    """A stored run, from its folder or its result.json. Nothing changes it on disk."""
+    return draw(store.read(Path(run).expanduser()))

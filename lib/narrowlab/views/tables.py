@@ -3,9 +3,8 @@
 import csv
 import io
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import quote
 
 from narrowlab.results.ratios import Ratio
@@ -26,19 +25,25 @@ class Link(str):
 
 class Column(NamedTuple):
     title: str
-    show: Callable[[Any], str] = str  # for numbers; the CSV keeps them unrounded
+    unit: str = "number"  # or percent, size, ratio, or a format such as ",.1f"
+
+    def show(self, value: float) -> str:
+        """The CSV keeps numbers unrounded."""
+        named = {"number": number, "percent": percent, "size": size, "ratio": "{:.2f}×".format}
+        return named[self.unit](value) if self.unit in named else format(value, self.unit)
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
 def percent(fraction: float) -> str:
     return f"{float(f'{100 * fraction:.3g}'):g}%"
 
 
-def fixed(digits: int) -> Callable[[float], str]:
-    return lambda value: f"{value:,.{digits}f}"
-
-
 def size(count: float) -> str:
-    return f"{count / 1e9:.2f} GB" if count >= 1e8 else f"{count / 1e6:.1f} MB"
+    unit, name = (1e9, "GB") if count >= 1e9 else (1e6, "MB") if count >= 1e6 else (1e3, "kB")
+    return f"{count / unit:.{2 if name == 'GB' else 1}f} {name}"
 
 
 class Cell(NamedTuple):

@@ -1,19 +1,23 @@
 """Controls that measure one layer again whenever they move."""
 
+from collections.abc import Callable
 from typing import Any
 
 import ipywidgets as widgets
 from IPython.display import display
 from IPython.utils.capture import capture_output
 
+from narrowlab.bench import ParameterError
 from narrowlab.bench.runner import keep, replayed
 from narrowlab.results import store
 from narrowlab.results.wording import describe
-from narrowlab.studies.explore import Parameters, measure
+from narrowlab.studies import explore
 from narrowlab.views.report import Report, draw
 
 __all__ = ["Explorer", "Parameters"]
 
+Parameters = explore.Parameters
+SHOWN = ("distribution", "layer", "skipped")
 OUTLIERS = (0, 3, 10, 30, 100, 300)
 
 
@@ -22,10 +26,13 @@ class Explorer:
 
     report: Report
 
-    def __init__(self, parameters: Parameters) -> None:
+    def __init__(self, parameters: Any, measure: Callable[..., Report] | None = None) -> None:
+        """`measure(parameters, shape, format, outliers)` is the notebook's; by default, ours."""
+        if not parameters.formats:
+            raise ParameterError("formats: name at least one beside the baseline")
         if parameters.out:
             store.check_free(parameters.out)
-        self.parameters = parameters
+        self.parameters, self.measure = parameters, measure or explore.measure
         shapes = {"{}×{}→{}".format(*problem): problem for problem in parameters.problems}
         names = [format.name for format in parameters.formats]
         levels = sorted({*OUTLIERS, parameters.outliers})
@@ -67,13 +74,13 @@ class Explorer:
 
     def _measure(self) -> None:
         position = self.shape.value, self.format.value, self.outliers.value
-        self._show(measure(self.parameters, *position))
+        self._show(self.measure(self.parameters, *position))
 
     def _show(self, report: Report) -> None:
         self.report = report
         # Set in one step, so that nothing flickers.
         with capture_output(stdout=False, stderr=False) as captured:
-            display(report, *(section for section in report.sections.values() if section.parts))
+            display(report, *(report[key] for key in SHOWN if report[key].parts))
         self.output.outputs = tuple(
             {"output_type": "display_data", "data": shown.data, "metadata": {}}
             for shown in captured.outputs

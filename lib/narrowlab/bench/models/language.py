@@ -12,6 +12,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from narrowlab.bench.models import texts
 from narrowlab.bench.models.parameters import LEAST_CONTEXT, Parameters
+from narrowlab.bench.models.skeleton import model_class
 from narrowlab.bench.models.task import Call, Task
 from narrowlab.bench.parameters import ParameterError
 from narrowlab.bench.runner import Checked
@@ -48,25 +49,6 @@ class NextToken(Task):
 
     def _compared(self, floats: list[Tensor]) -> Tensor:
         return floats[0][0]  # the logits of the one window
-
-
-def model_class(config: Any) -> Any:
-    name = (config.architectures or ["AutoModel"])[0]
-    if not hasattr(transformers, name):
-        raise ParameterError(f"model: it needs {name}, which this transformers lacks")
-    kind = getattr(transformers, name)
-    if getattr(kind, "main_input_name", "input_ids") != "input_ids":
-        raise ParameterError(
-            f"model: {name} reads {kind.main_input_name}, not text; load it in a cell, and give "
-            "the module as model and a batch as inputs"
-        )
-    return kind
-
-
-def skeleton(config: Any, dtype: torch.dtype) -> nn.Module:
-    kind = model_class(config)
-    with torch.device("meta"):
-        return (getattr(kind, "from_config", None) or kind._from_config)(config, dtype=dtype)
 
 
 def windows(tokenizer: Any, config: Any, parameters: Parameters) -> tuple[list[Call], list[Call]]:

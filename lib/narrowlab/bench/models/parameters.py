@@ -12,9 +12,10 @@ from torch.utils._pytree import tree_leaves
 
 from narrowlab.bench import parameters
 from narrowlab.bench.models import texts
-from narrowlab.bench.models.budget import budgets
+from narrowlab.bench.models.budget import Budget, budgets
+from narrowlab.bench.models.skeleton import folder_of
 from narrowlab.bench.parameters import Flag, ParameterError, Positive, parsing
-from narrowlab.bench.parameters.common import Count
+from narrowlab.bench.parameters.fields import Count
 from narrowlab.results.layerwise import RECIPE
 from narrowlab.results.schema import BASELINES
 
@@ -91,9 +92,8 @@ class Parameters(parameters.WithFormats):
             raise ParameterError("compile: this study runs the model eagerly, so leave this off")
         if not self.formats:
             raise ParameterError("formats: a recipe needs at least one beside the baseline")
-        for name in self.contenders:
-            if name.startswith(RECIPE):
-                raise ParameterError(f"formats: the name {name!r} is taken; give it another")
+        for name in self.contenders.keys() & self.recipes.keys():
+            raise ParameterError(f"formats: the name {name!r} is taken; give it another")
         if not str(given.get("dtype") or "").strip():
             self.dtype = self._natural_dtype()
         if self.module is None:
@@ -103,14 +103,17 @@ class Parameters(parameters.WithFormats):
         return self
 
     @property
+    def recipes(self) -> dict[str, Budget]:
+        """By their names as contenders."""
+        return {RECIPE + str(budget): budget for budget in self.budget}
+
+    @property
     def module(self) -> nn.Module | None:
         return self.model if isinstance(self.model, nn.Module) else None
 
     @property
     def folder(self) -> Path | None:
-        """Where a named model is, unless it is on the Hub."""
-        path = Path(self.model).expanduser()
-        return path.resolve() if path.is_dir() else None
+        return folder_of(self.model)
 
     @property
     def batch(self) -> tuple[tuple[Any, ...], dict[str, Any]]:

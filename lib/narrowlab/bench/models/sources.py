@@ -1,22 +1,19 @@
 """Where a model comes from: a cell, a folder or the Hub. Each gives its skeleton and its task."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from narrowlab.bench.extras import require
 from narrowlab.bench.models.parameters import Parameters
+from narrowlab.bench.models.skeleton import explained, is_pipeline, skeleton_of
 from narrowlab.bench.models.task import Call, Task
 from narrowlab.bench.parameters import ParameterError
-from narrowlab.results.wording import describe
 
-PIPELINE_INDEX = "model_index.json"
 MOST_CALLS = 16  # that each half of a batch is cut into
 
 
@@ -29,10 +26,13 @@ class Source(NamedTuple):
 def find(parameters: Parameters) -> Source:
     if parameters.module is not None:
         return _from_cell(parameters.module, parameters)
-    require("model")
-    with _explained(parameters):
-        is_pipeline = _is_pipeline(parameters)
-        return _from_diffusers(parameters) if is_pipeline else _from_transformers(parameters)
+    skeleton = skeleton_of(parameters.model, parameters.torch_dtype)
+    with explained(parameters.model):
+        if is_pipeline(parameters.model):
+            from narrowlab.bench.models import diffusion
+
+            return Source(skeleton, partial(diffusion.Denoising, diffusion.prepare(parameters)))
+        return _from_transformers(skeleton, parameters)
 
 
 def _from_cell(module: nn.Module, parameters: Parameters) -> Source:
@@ -83,65 +83,21 @@ def _moved(module: nn.Module, device: torch.device, dtype: torch.dtype) -> nn.Mo
     )
 
 
-def _is_pipeline(parameters: Parameters) -> bool:
-    from huggingface_hub import errors, hf_hub_download
-
-    if parameters.folder:
-        return (parameters.folder / PIPELINE_INDEX).is_file()
-    try:
-        return bool(hf_hub_download(parameters.model, PIPELINE_INDEX))
-    except errors.EntryNotFoundError:
-        return False
-
-
-def _from_diffusers(parameters: Parameters) -> Source:
-    require("images")
-    from narrowlab.bench.models import diffusion
-    from narrowlab.bench.pipelines import source
-
-    setup = diffusion.prepare(parameters)
-    skeleton = source.Source(parameters.model, setup.folder).skeleton()
-    return Source(
-        nn.Module.to(skeleton, parameters.torch_dtype), partial(diffusion.Denoising, setup)
-    )
-
-
-def _from_transformers(parameters: Parameters) -> Source:
-    from transformers import AutoConfig, AutoTokenizer
+def _from_transformers(skeleton: Any, parameters: Parameters) -> Source:
+    from transformers import AutoTokenizer
 
     from narrowlab.bench.models import language
 
-    if parameters.folder and not (parameters.folder / "config.json").is_file():
+    if (reads := skeleton.main_input_name) != "input_ids":
         raise ParameterError(
-            f"model: {parameters.model} has neither config.json nor {PIPELINE_INDEX}; "
-            "give the folder that save_pretrained wrote"
+            f"model: {type(skeleton).__name__} reads {reads}, not text; load it in a cell, and "
+            "give the module as model and a batch as inputs"
         )
     name = str(parameters.folder or parameters.model)
-    config = AutoConfig.from_pretrained(name)
-    skeleton = language.skeleton(config, parameters.torch_dtype)
-    parts = language.windows(AutoTokenizer.from_pretrained(name), config, parameters)
+    parts = language.windows(AutoTokenizer.from_pretrained(name), skeleton.config, parameters)
 
     def fetch() -> None:
-        with _explained(parameters):
+        with explained(parameters.model):
             language.read(name, "auto")  # maps the files, and so proves them whole
 
     return Source(skeleton, partial(language.load, name, parameters, *parts), fetch)
-
-
-@contextmanager
-def _explained(parameters: Parameters) -> Iterator[None]:
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except ParameterError:
-        raise
-    except errors.GatedRepoError:
-        trouble = "is gated; accept its terms on the Hub and run `hf auth login`"
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        trouble = "is neither a folder nor a model on the Hub; check the name"
-    except Exception as error:
-        trouble = f"cannot be {'read' if parameters.folder else 'downloaded'} ({describe(error)})"
-    else:
-        return
-    raise ParameterError(f"model: {parameters.model} {trouble}") from None

@@ -1,6 +1,16 @@
 """Typed parameters that behave under plain papermill."""
 
-from narrowlab.bench.parameters.common import Flag, ParameterError, Parameters, Positive, Seconds
+from narrowlab.bench.parameters.common import ParameterError, Parameters
+from narrowlab.bench.parameters.fields import Flag, Positive, Seconds
 from narrowlab.bench.parameters.formats import WithFormats
+from narrowlab.bench.parameters.layers import WithLayers
 
-__all__ = ["Flag", "ParameterError", "Parameters", "Positive", "Seconds", "WithFormats"]
+__all__ = [
+    "Flag",
+    "ParameterError",
+    "Parameters",
+    "Positive",
+    "Seconds",
+    "WithFormats",
+    "WithLayers",
+]

@@ -1,7 +1,6 @@
 """The parameters that every study takes."""
 
 from collections.abc import Callable, Collection, Mapping
-from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import torch
@@ -9,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, PrivateAttr, ValidationError
 
 from narrowlab.bench import scheduler
 from narrowlab.bench.parameters import parsing
+from narrowlab.bench.parameters.fields import Count, Flag, Folder, Positive, Seconds
 from narrowlab.cells import given_in
 from narrowlab.results.schema import BASELINES
 from narrowlab.results.wording import suggest
@@ -34,15 +34,6 @@ def parse_device(value: Any, remote: Collection[str] = ()) -> str:
     return name
 
 
-def _path(value: Any) -> Path | None:
-    return None if value is None else Path(str(value)).expanduser()
-
-
-Positive = Annotated[int, BeforeValidator(parsing.whole(1))]
-Count = Annotated[int, BeforeValidator(parsing.whole(0))]
-Flag = Annotated[bool, BeforeValidator(parsing.flag)]
-Seconds = Annotated[float, BeforeValidator(parsing.seconds)]
-Folder = Annotated[Path | None, BeforeValidator(_path)]
 _preset = parsing.choice("smoke", "full")
 _dtype = parsing.choice(
     *BASELINES, **{short: name for name, short in BASELINES.items()}, half="float16"
@@ -52,13 +43,20 @@ _dtype = parsing.choice(
 class Parameters(BaseModel):
     """None, or leaving a parameter out, takes its value from the preset."""
 
-    PRESETS: ClassVar[dict[str, dict[str, Any]]]
+    PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
+        "full": {"iterations": 30},
+        "smoke": {"iterations": 10},
+    }
+    IF_LISTED: ClassVar[tuple[str, ...]] = ()  # which a released notebook may use as variables
+    REPLACES: ClassVar[dict[str, tuple[str, ...]]] = {}  # the presets that a given one sets aside
+    UNUSED: ClassVar[tuple[str, ...]] = ()  # which this study refuses
+    MPS_DTYPE: ClassVar[str] = "bfloat16"  # what `auto` is there
     FOR_REPLAY: ClassVar[tuple[str, ...]] = ("replay", "out", "strict")
 
     device: str
     preset: Annotated[str, BeforeValidator(_preset)]
     dtype: Annotated[str, BeforeValidator(_dtype)] = "bfloat16"
-    compile: Flag
+    compile: Flag = False
     seed: Count = 0
     warmup: Count = 3
     iterations: Positive
@@ -74,7 +72,7 @@ class Parameters(BaseModel):
     @classmethod
     def from_notebook(cls, namespace: Mapping[str, Any]) -> Self:
         """Check the parameters among a notebook's `globals()`."""
-        return cls.resolve(**given_in(namespace, cls.model_fields))
+        return cls.resolve(**given_in(namespace, cls.model_fields, cls.IF_LISTED))
 
     @classmethod
     def resolve(cls, **given: Any) -> Self:
@@ -83,19 +81,23 @@ class Parameters(BaseModel):
                 f"there is no parameter {name!r}; {suggest(name, cls.model_fields)}"
             )
         given = {name: value for name, value in given.items() if not _is_unset(value)}
+        for name in given.keys() & cls.UNUSED:
+            raise ParameterError(f"{name}: this notebook has no use for it; try micro.ipynb")
         if "replay" in given:  # the stored run has its own parameters, and may be from a GPU
             given = {name: given[name] for name in cls.FOR_REPLAY if name in given}
         remote: dict[str, scheduler.Capacity] = {}
         if "cluster" in given:
-            given["cluster"] = _one("cluster", scheduler.parse, given["cluster"])
+            given["cluster"] = parsed("cluster", scheduler.parse, given["cluster"])
             remote = cls._ask_cluster(given)
-        device = _one("device", parse_device, given.get("device", "auto"), remote)
+        device = parsed("device", parse_device, given.get("device", "auto"), remote)
         default = "full" if device.startswith("cuda") else "smoke"
-        preset = _one("preset", _preset, given.get("preset", default))
+        preset = parsed("preset", _preset, given.get("preset", default))
+        aside = {name for one in given for name in cls.REPLACES.get(one, ())}
+        values = {name: value for name, value in cls.PRESETS[preset].items() if name not in aside}
+        if str(given.get("dtype", "auto")).strip().lower() == "auto":
+            given["dtype"] = values.get("dtype", cls.MPS_DTYPE if device == "mps" else "bfloat16")
         try:
-            self = cls.model_validate(
-                cls.PRESETS[preset] | given | {"device": device, "preset": preset}
-            )
+            self = cls.model_validate(values | given | {"device": device, "preset": preset})
         except ValidationError as error:
             problems = [
                 f"{problem['loc'][0]}: {problem['msg'].removeprefix('Value error, ')}"
@@ -109,22 +111,37 @@ class Parameters(BaseModel):
                 f"device: a local cluster takes every GPU; choose some with {scheduler.VISIBLE}"
             )
         self._remote = remote
-        self.check_fit(self.capacity.memory_bytes)
+        self.check_fit()
         return self
 
     @classmethod
     def _ask_cluster(cls, given: dict[str, Any]) -> dict[str, scheduler.Capacity]:
         """A scheduler's workers may have GPUs that this machine, a login node say, has not."""
-        if not _one("isolate", parsing.flag, given.get("isolate", True)):
+        if not parsed("isolate", parsing.flag, given.get("isolate", True)):
             raise ParameterError("isolate: a cluster measures in processes of its own; leave it on")
         if given["cluster"] == scheduler.LOCAL:
             return {}
         timeout = given.get("timeout", cls.model_fields["timeout"].default)
-        timeout_s = _one("timeout", parsing.seconds, timeout)
-        return _one("cluster", scheduler.remote_devices, given["cluster"], timeout_s)
+        timeout_s = parsed("timeout", parsing.seconds, timeout)
+        return parsed("cluster", scheduler.remote_devices, given["cluster"], timeout_s)
 
-    def check_fit(self, memory_bytes: int) -> None:
-        """Raise ParameterError if the run cannot fit in that much memory."""
+    def check_fit(self) -> None:
+        """Raise ParameterError if the run cannot fit in the device's memory."""
+
+    def fit(self, name: str, value: int, bytes_each: int, other_bytes: int, otherwise: str) -> None:
+        """For a run that grows with the parameter `name`. If none fits, `otherwise` is to blame."""
+        memory = self.capacity.memory_bytes
+        if (needed := other_bytes + value * bytes_each) > memory:
+            most = (memory - other_bytes) // bytes_each
+            name, hint = (name, f"{name}={most}") if most > 0 else (otherwise, "a smaller layer")
+            raise self.too_large(name, needed, memory, hint)
+
+    def multiple(self, name: str, step: int, *values: int) -> None:
+        for value in (value for value in values if value % step):
+            nearest = max(step, round(value / step) * step)
+            raise ParameterError(
+                f"{name}: {value} is not a multiple of {step}; the nearest valid value is {nearest}"
+            )
 
     def too_large(self, name: str, needed: int, memory_bytes: int, hint: str) -> ParameterError:
         return ParameterError(
@@ -138,6 +155,11 @@ class Parameters(BaseModel):
         return self._remote.get(self.device) or scheduler.capacity(self.torch_device)
 
     @property
+    def baseline(self) -> str:
+        """The name of the unquantized contender."""
+        return BASELINES[self.dtype]
+
+    @property
     def torch_device(self) -> torch.device:
         return torch.device(self.device)
 
@@ -145,12 +167,11 @@ class Parameters(BaseModel):
     def torch_dtype(self) -> torch.dtype:
         return getattr(torch, self.dtype)
 
-    def place(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(self.torch_device, self.torch_dtype)
-
     def stored(self) -> dict[str, Any]:
         """What goes into the result file. Paths and addresses stay out, since reports travel."""
-        return self.model_dump(mode="json", exclude={"out", "replay", "resume", "cluster"})
+        return self.model_dump(
+            mode="json", exclude={"out", "replay", "resume", "cluster", *self.UNUSED}
+        )
 
     def __repr__(self) -> str:
         shown = {"replay": str(self.replay)} if self.replay else self.stored()
@@ -162,7 +183,7 @@ def _is_unset(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
-def _one(name: str, parse: Callable[..., Parsed], *values: Any) -> Parsed:
+def parsed(name: str, parse: Callable[..., Parsed], *values: Any) -> Parsed:
     try:
         return parse(*values)
     except ValueError as error:

@@ -40,4 +40,4 @@ class WithFormats(Parameters):
     @property
     def contenders(self) -> dict[str, AnyFormat | None]:
         """By name. None is the unquantized layer."""
-        return {BASELINES[self.dtype]: None} | {format.name: format for format in self.formats}
+        return {self.baseline: None} | {format.name: format for format in self.formats}

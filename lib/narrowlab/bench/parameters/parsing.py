@@ -1,5 +1,6 @@
 """From what a person types after `-p` to the value that they meant."""
 
+import math
 import numbers
 import re
 from collections.abc import Callable, Collection, Iterable
@@ -10,7 +11,7 @@ from narrowlab.results.wording import suggest
 YES, NO = ("true", "yes", "y", "on", "1"), ("false", "no", "n", "off", "0")
 
 
-def whole(least: int) -> Callable[[Any], int]:
+def whole(least: int, most: float = math.inf) -> Callable[[Any], int]:
     """Reads `4096`, `4k`, `4_096` or `4e3`."""
 
     def parse(value: Any) -> int:
@@ -23,6 +24,8 @@ def whole(least: int) -> Callable[[Any], int]:
             raise ValueError(f"{value!r} is not a whole number such as 4096 or 4k")
         if number < least:
             raise ValueError(f"{value} is too small; the nearest valid value is {least}")
+        if number > most:
+            raise ValueError(f"{value} is too large; the nearest valid value is {most}")
         exact = isinstance(value, numbers.Integral) or text.isdigit()
         return int(value) if exact else int(number)
 
@@ -74,7 +77,7 @@ def sizes(value: Any) -> list[int]:
     return list(dict.fromkeys(map(whole(1), listed)))
 
 
-def shapes(value: Any, sets: Collection[str], triple: str) -> list[str | tuple[int, ...]]:
+def shapes(value: Any, sets: Collection[str]) -> list[str | tuple[int, ...]]:
     """Names of `sets`, pairs and triples, from `dit`, `3072x12288`, `1×64→64` or lists."""
     text = re.sub(r"(?<=[\dk])\s*(?:[x×*→]|->)\s*(?=\d)", "x", str(value).lower())
     text = re.sub(r"[\[(]([\d\s,k]+)[\])]", lambda sizes: "x".join(items(sizes[1])), text)
@@ -87,5 +90,5 @@ def shapes(value: Any, sets: Collection[str], triple: str) -> list[str | tuple[i
         elif item.count("x") in (1, 2):
             found.append(tuple(map(whole(1), item.split("x"))))
         else:
-            raise ValueError(f"{item!r} is not K×N, such as 3072x12288, or {triple}")
+            raise ValueError(f"{item!r} is not K×N, such as 3072x12288, or three sizes")
     return found

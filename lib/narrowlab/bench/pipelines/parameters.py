@@ -9,8 +9,9 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BeforeValidator
 
 from narrowlab.bench import parameters
+from narrowlab.bench.models.skeleton import folder_of
 from narrowlab.bench.parameters import Flag, ParameterError, Positive, parsing
-from narrowlab.bench.parameters.common import Count
+from narrowlab.bench.parameters.fields import Count
 
 ZIMAGE, DDPM = "Tongyi-MAI/Z-Image-Turbo", "google/ddpm-cifar10-32"
 PATCH = 16  # pixels to a token, in Z-Image and FLUX
@@ -95,9 +96,7 @@ class Parameters(parameters.WithFormats):
 
     @property
     def folder(self) -> Path | None:
-        """Where the model is, unless it is on the Hub."""
-        path = Path(self.model).expanduser()
-        return path.resolve() if path.is_dir() else None
+        return folder_of(self.model)
 
     def stored(self) -> dict[str, Any]:
         return super().stored() | ({"model": self.folder.name} if self.folder else {})

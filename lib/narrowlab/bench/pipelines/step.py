@@ -1,5 +1,6 @@
 """The pipeline's first call of its denoiser, kept so that any variant can repeat it."""
 
+import math
 from contextlib import ExitStack
 from copy import deepcopy
 from functools import partial
@@ -10,24 +11,40 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
+from narrowlab.bench import layers
 from narrowlab.bench.error import relative_error
+from narrowlab.bench.pipelines.preflight import Setup
 from narrowlab.bench.pipelines.sampler import Sampler
+from narrowlab.bench.runner import Checked
+from narrowlab.formats.registry import AnyFormat
 from narrowlab.integrations.fusion import fusable_blocks
+from narrowlab.nn.dense import shape_of
 
 
 class Step:
-    def __init__(self, sampler: Sampler) -> None:
+    def __init__(self, setup: Setup) -> None:
+        self.sampler = sampler = Sampler(setup)
+        self.layers = setup.layers
         self.dense, self.per_image = sampler.dense, 0
         with self.dense.register_forward_pre_hook(self._record, with_kwargs=True):
             sampler.one_image(self.dense)
         self.expected = self(self.dense)
         with FlopCounterMode(display=False) as counter:
             self(self.dense)
-        self.flops = counter.get_total_flops()
-        self.module_flops = {
-            name.partition(".")[2]: sum(by_operator.values())
-            for name, by_operator in counter.get_flop_counts().items()
+        self.total_flops = counter.get_total_flops()
+        counted = {
+            name.partition(".")[2]: sum(by_op.values())
+            for name, by_op in counter.get_flop_counts().items()
         }
+        modules = {name: self.dense.get_submodule(name) for name in self.layers}
+        # The converted layers that multiply in their format, with their flops in a step.
+        self.linears = {
+            name: counted.get(name, 0)
+            for name, one in modules.items()
+            if isinstance(one, nn.Linear)
+        }
+        weights = sum(math.prod(shape_of(one)) for one in modules.values())
+        self.converted_share = weights / sum(one.numel() for one in self.dense.parameters())
 
     @torch.no_grad()
     def __call__(self, denoiser: nn.Module) -> Tensor:
@@ -35,6 +52,28 @@ class Step:
 
     def error(self, denoiser: nn.Module) -> float:
         return relative_error(self(denoiser), self.expected)
+
+    def flops(self, format: AnyFormat | None) -> dict[str, dict[int, float]]:
+        """The denoiser's alone, so an image's floor leaves out the text encoder and the VAE."""
+        step = layers.product_flops(format, narrow := sum(self.linears.values()), False)
+        step[16] = step.get(16, 0) + self.total_flops - narrow
+        return {"step": step, "image": {bits: one * self.per_image for bits, one in step.items()}}
+
+    def check_a_layer(self, denoiser: nn.Module, format: AnyFormat | None) -> Checked:
+        """The busiest linear one, on as many Gaussian tokens as it gets in a step."""
+        checked = Checked("")
+        if self.linears:
+            dense = self.dense.get_submodule(
+                name := max(self.linears, key=self.linears.__getitem__)
+            )
+            assert isinstance(dense, nn.Linear)
+            tokens = max(1, self.linears[name] // (2 * dense.weight.numel()))
+            generator = torch.Generator().manual_seed(self.sampler.parameters.seed)
+            x = torch.randn(tokens, dense.in_features, generator=generator).to(dense.weight)
+            checked = layers.LayerCheck(dense, denoiser.get_submodule(name), format).inference(x)
+        if format and len(self.linears) < len(self.layers):
+            checked.impl = f"{checked.impl}; convolutions decoded on each call".lstrip("; ")
+        return checked
 
     def block_errors(self, unfused: nn.Module, fused: nn.Module) -> dict[str, list[float]]:
         """For each block on the dense model's own input: what fusing changes, and the format."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from torch import nn
 
@@ -66,7 +66,7 @@ def compiled(model: nn.Module) -> nn.Module:
     kinds, model = getattr(model, "_repeated_blocks", None) or (), twin(model)
     if not (blocks := [one for one in model.modules() if type(one).__name__ in kinds]):
         raise Skipped(f"{type(model).__name__} names no repeated blocks to compile")
-    graph = cast(Callable[..., Any], executed.compiled())
+    graph = executed.compiled()
 
     def forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return graph(_apply, (type(block).forward, (block, *args), kwargs))

@@ -69,7 +69,7 @@ class Bench(Protocol):
 
 
 @dataclass
-class Case:
+class CaseSpec:
     """One problem, and everyone who takes it on."""
 
     labels: Labels

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from narrowlab.bench.runner import dask_runner, transport
-from narrowlab.bench.runner.cases import Case
+from narrowlab.bench.runner.cases import CaseSpec
 from narrowlab.bench.runner.dask_runner import Order, Outcome
 from narrowlab.bench.runner.device_runner import failed
 from narrowlab.results.wording import count, describe
@@ -21,13 +21,13 @@ POLL_S = 0.1
 
 
 def outcomes(
-    client: Any, cases: list[Case], settled: Collection[str], timeout_s: float
+    client: Any, cases: list[CaseSpec], settled: Collection[str], timeout_s: float
 ) -> Generator[Outcome, None, None]:
     """As they finish. The scheduler gives the case of a worker that dies to another."""
     run = uuid.uuid4().hex
     variables = {name: os.environ[name] for name in FORWARDED if name in os.environ}
     left, staffed_at = deque(cases), time.monotonic()
-    waiting: dict[Any, Case] = {}
+    waiting: dict[Any, CaseSpec] = {}
     try:
         while left or waiting:
             if workers := len(client.nthreads()) if client.status == "running" else 0:
@@ -55,7 +55,7 @@ def outcomes(
                 client.run(dask_runner.dismiss, run, on_error="ignore")
 
 
-def _outcome(future: Any, case: Case, settled: Collection[str], timeout_s: float) -> Outcome:
+def _outcome(future: Any, case: CaseSpec, settled: Collection[str], timeout_s: float) -> Outcome:
     from distributed import KilledWorker
 
     try:

@@ -1,4 +1,4 @@
-"""What runs inside a dask worker: a runner for each run that sends it cases."""
+"""What runs inside a dask worker: a `DeviceRunner` for each run that sends it cases."""
 
 import fcntl
 import os

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from narrowlab.bench.parameters import Parameters
-from narrowlab.bench.runner.cases import Case
+from narrowlab.bench.runner.cases import CaseSpec
 from narrowlab.bench.runner.hosts import START_TIMEOUT_S, InProcess, Lost, Worker
 from narrowlab.bench.runner.interleaved import Files, Running
 from narrowlab.bench.runner.jobs import Measure, Survey
@@ -35,7 +35,7 @@ class DeviceRunner:
         return self.facts
 
     def measure(
-        self, case: Case, settled: Collection[str], send: Callable[[Message], None]
+        self, case: CaseSpec, settled: Collection[str], send: Callable[[Message], None]
     ) -> None:
         """After a loss the survivors start again, so that they still take turns in one process."""
         facts, rows = self.survey(case.parameters), case.blank_rows()

@@ -13,9 +13,11 @@ from narrowlab.bench.parameters import ParameterError
 from narrowlab.bench.runner import transport
 from narrowlab.bench.runner.interleaved import Poisoned
 from narrowlab.bench.runner.jobs import Job, Send
+from narrowlab.cells import NO_BARS
 
 DONE = "done"  # ends a job; any other text is why the worker gave up
 START_TIMEOUT_S = 300
+START = "import narrowlab.bench.runner.worker as w; w.main()"  # `__main__` is left to the cells
 
 
 class Lost(Exception):
@@ -75,19 +77,16 @@ class Worker:
         # Its own session keeps Ctrl-C from it; a plain subprocess needs no importable __main__.
         with theirs, self.log.open("ab") as log:
             self.process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-u",
-                    "-m",
-                    "narrowlab.bench.runner.worker",
-                    str(theirs.fileno()),
-                ],
+                [sys.executable, "-u", "-c", START, str(theirs.fileno())],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
-                env=os.environ | self.variables | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                env=os.environ
+                | NO_BARS
+                | self.variables
+                | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )
         self._next(START_TIMEOUT_S)
 
@@ -104,12 +103,12 @@ class Worker:
             raise Lost(f"it crashed with {cause}{hint}") from None
 
 
-def check_travels(formats: list[Any]) -> None:
-    for format in formats:
+def check_travels(named: dict[str, Any]) -> None:
+    for name, value in named.items():
         try:
-            transport.dumps(format)
+            transport.dumps(value)
         except Exception as error:
             raise ParameterError(
-                f"formats: {format.name} cannot be sent to the worker ({error}); "
+                f"{name} cannot be sent to the worker ({error}); "
                 "remove what cannot be pickled, or set isolate=False"
             ) from None

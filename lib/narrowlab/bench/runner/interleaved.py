@@ -16,7 +16,7 @@ from narrowlab.bench import state, timing
 from narrowlab.bench.ceilings import Ceilings, floor_us
 from narrowlab.bench.runner.cases import (
     Bench,
-    Case,
+    CaseSpec,
     Checked,
     Entry,
     Skipped,
@@ -64,7 +64,7 @@ Send = Callable[[Running | Files | Row], None]
 
 
 class InterleavedTimer:
-    def __init__(self, case: Case, ceilings: Ceilings, send: Send) -> None:
+    def __init__(self, case: CaseSpec, ceilings: Ceilings, send: Send) -> None:
         self.case, self.ceilings, self.send = case, ceilings, send
         self.device = case.parameters.torch_device
         self.clocks = timing.Clocks(self.device)
@@ -80,7 +80,7 @@ class InterleavedTimer:
         for entry in self.case.entries:
             if rows := [row for row in self.case.rows(entry) if row.key not in settled]:
                 self._prepare(entry, rows)
-        with state.preserved(self.device), _collector_paused():
+        with state.preserved(self.device), _collector_paused(), torch.no_grad():
             self._take_turns()
         for turn in self.timed.values():
             for row, work in zip(turn.rows, turn.work, strict=True):
@@ -105,7 +105,7 @@ class InterleavedTimer:
             if workload is None:
                 self.send(row)
                 continue
-            with self._step([row], "preparing", state.preserved(self.device)):
+            with self._step([row], "preparing", state.preserved(self.device)), torch.no_grad():
                 self.timed[row.key] = self._clock_turn(row, workload)
 
     def _clock_turn(self, row: Row, workload: Workload) -> Sampler:

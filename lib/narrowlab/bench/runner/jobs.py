@@ -10,7 +10,7 @@ import torch
 from narrowlab.bench import state
 from narrowlab.bench.ceilings import Ceilings, measure_ceilings
 from narrowlab.bench.environment import environment
-from narrowlab.bench.runner.cases import Case
+from narrowlab.bench.runner.cases import CaseSpec
 from narrowlab.bench.runner.interleaved import InterleavedTimer, release_memory
 
 Send = Callable[[Any], None]
@@ -37,7 +37,7 @@ class Survey:
 class Measure:
     """Sends the rows of `case` whose keys are not `settled`."""
 
-    case: Case
+    case: CaseSpec
     ceilings: Ceilings
     settled: set[str]
 

@@ -4,16 +4,17 @@ from pathlib import Path
 from typing import Any
 
 from narrowlab.bench.parameters import ParameterError
-from narrowlab.bench.runner.cases import Case
+from narrowlab.bench.runner.cases import CaseSpec
 from narrowlab.results import store
 from narrowlab.results.comparison import differences
 from narrowlab.results.schema import Result
 from narrowlab.results.wording import count
 
 WITHOUT_EFFECT = ("timeout", "isolate", "strict")  # on what a finished row holds
+STUDY = "the study's function"  # among a result's definitions
 
 
-def carry_over(source: Path, result: Result, cases: list[Case]) -> None:
+def carry_over(source: Path, result: Result, cases: list[CaseSpec]) -> None:
     """Of a case that is unfinished, timed rows are left out: all must take turns again."""
     try:
         earlier = store.read(source)
@@ -25,6 +26,11 @@ def carry_over(source: Path, result: Result, cases: list[Case]) -> None:
         raise ParameterError(
             f"resume: that run has {name}={old}, and this one {new}; give it the same parameters"
         )
+    for name, checksum in result.definitions.items():
+        if earlier.definitions.get(name) != checksum and (earlier.definitions or name != STUDY):
+            raise ParameterError(
+                f"resume: {name} is not what that run measured; set resume = None to start afresh"
+            )
     found = {row.key: row for row in earlier.rows if set(row.artifacts) <= earlier.files.keys()}
     for case in cases:
         keys = case.blank_rows()
@@ -32,7 +38,8 @@ def carry_over(source: Path, result: Result, cases: list[Case]) -> None:
         result.rows += [row for row in rows if len(rows) == len(keys) or not row.samples_us]
     if result.rows:
         result.files = {name: earlier.files[name] for row in result.rows for name in row.artifacts}
-        kept = f"{count(len(result.rows), 'row')} come from an interrupted run"
+        kept = f"{count(len(result.rows), 'row')} from an interrupted run"
+        print(f"Resuming: {kept}, {source}")
         result.environment = earlier.environment | {"resumed": kept}
 
 

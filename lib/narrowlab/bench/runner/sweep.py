@@ -11,11 +11,13 @@ from tqdm import tqdm
 from narrowlab.bench import scheduler
 from narrowlab.bench.parameters import Parameters
 from narrowlab.bench.runner import cluster
-from narrowlab.bench.runner.cases import Case
+from narrowlab.bench.runner.cases import CaseSpec
 from narrowlab.bench.runner.device_runner import Breakdown, DeviceRunner, Message
 from narrowlab.bench.runner.hosts import InProcess, Worker
 from narrowlab.bench.runner.interleaved import Files
+from narrowlab.cells import is_live
 from narrowlab.results import store
+from narrowlab.results.labels import case_label
 from narrowlab.results.schema import Result, Row
 
 LOG_FILE = "worker.log"
@@ -30,12 +32,11 @@ class Sweep:
         self.is_elsewhere = False  # of the rows that now arrive
         self.unsaved, self.drawn_at = False, 0.0
 
-    def run(self, cases: list[Case]) -> None:
+    def run(self, cases: list[CaseSpec]) -> None:
         """Whatever stops this, the rows that finished are in the result file."""
         self.blanks = {key: row for case in cases for key, row in case.blank_rows().items()}
         self.places = {key: at for at, case in enumerate(cases) for key in case.blank_rows()}
         left = [case for case in cases if case.blank_rows().keys() - self.settled]
-        # A text bar shows in JupyterLab and in papermill's log alike.
         self.bar = tqdm(
             total=len(self.blanks),
             initial=len(self.settled),
@@ -43,6 +44,7 @@ class Sweep:
             unit="row",
             file=sys.stdout,
             smoothing=0,
+            disable=not (is_live() or sys.stdout.isatty()),  # a log gets a line for each case
         )
         try:
             store.write(self.result, self.folder)
@@ -56,19 +58,19 @@ class Sweep:
         finally:
             self.result.rows.sort(key=lambda row: self.places[row.key])
             store.write(self.result, self.folder)
-            self.bar.set_postfix_str("", refresh=False)
+            self.bar.postfix = ""
             self.bar.close()
 
-    def _here(self, cases: list[Case]) -> None:
+    def _here(self, cases: list[CaseSpec]) -> None:
         host = Worker(self.folder / LOG_FILE) if self.parameters.isolate else InProcess()
         with closing(host):
             runner = DeviceRunner(host)
             self._meet(runner.survey(self.parameters))
             for case in cases:
                 runner.measure(case, self.settled, self._receive)
-                self._save()
+                self._case_ended()
 
-    def _on_cluster(self, address: str, cases: list[Case]) -> None:
+    def _on_cluster(self, address: str, cases: list[CaseSpec]) -> None:
         timeout_s, workers = self.parameters.timeout, {}
         with (
             scheduler.connect(address, self.parameters.device, timeout_s) as client,
@@ -83,7 +85,7 @@ class Sweep:
                     log.write(outcome.log)
                 for message in outcome.messages:
                     self._receive(message)
-                self._save()
+                self._case_ended()
                 if outcome.breakdown:
                     raise outcome.breakdown
 
@@ -106,11 +108,18 @@ class Sweep:
             self.bar.update()
             return
         self._save()  # once for each batch of rows, as the next step starts
-        if time.monotonic() - self.drawn_at > REDRAW_S:
+        if not self.bar.disable and time.monotonic() - self.drawn_at > REDRAW_S:
             self.drawn_at = time.monotonic()
             row = self.blanks[message.keys[0]]
-            case = " ".join(f"{name}={value}" for name, value in row.case.items())
-            self.bar.set_postfix_str(f"{message.activity} {row.contender}, {case}")
+            self.bar.set_postfix_str(f"{message.activity} {row.contender}, {case_label(row.case)}")
+
+    def _case_ended(self) -> None:
+        self._save()
+        if self.bar.disable:
+            print(
+                f"{self.result.study}: {len(self.result.rows)} of {len(self.blanks)} rows",
+                flush=True,
+            )
 
     def _save(self) -> None:
         if self.unsaved:

@@ -1,4 +1,4 @@
-"""The worker process, seen from inside: `python -m narrowlab.bench.runner.worker FD`."""
+"""The worker process, seen from inside."""
 
 import faulthandler
 import gc
@@ -11,6 +11,7 @@ import traceback
 from importlib import import_module
 from multiprocessing.connection import Connection
 
+from narrowlab.bench.runner import transport
 from narrowlab.bench.runner.hosts import DONE
 from narrowlab.bench.runner.interleaved import Poisoned
 from narrowlab.results.wording import describe
@@ -37,7 +38,8 @@ def _follow_parent() -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-if __name__ == "__main__":
+def main() -> None:
+    transport.cell_globals = vars(sys.modules["__main__"])
     faulthandler.enable()
     threading.Thread(target=_follow_parent, daemon=True).start()
     import_module("torch._dynamo")  # which every job would

@@ -1,0 +1,102 @@
+"""A checksum of a user's own code and data, which is the same in every kernel that defines it."""
+
+import hashlib
+import inspect
+import sys
+import sysconfig
+from collections.abc import Iterator
+from dataclasses import is_dataclass
+from functools import partial
+from pathlib import Path, PurePath
+from types import CellType, CodeType, FunctionType, MethodType
+from typing import Any
+
+import torch
+from pydantic import BaseModel
+from torch import Tensor, nn
+
+import narrowlab
+from narrowlab.nn.storage import leaves
+
+LIBRARIES = [
+    Path(narrowlab.__file__).parent,
+    *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib")),
+]
+PLAIN = (str, bytes, int, float, type(None), PurePath, torch.dtype, range)
+SAMPLE = 4096  # values of a tensor
+UNSTABLE = ("__module__", "__firstlineno__", "__slotnames__")  # of a class; pickling adds the last
+OWN = "own"
+
+
+def checksum(value: Any) -> str | None:
+    """None for what holds nothing of the user's, such as a name or one of our formats."""
+    words = list(_words(value, {}))
+    return hashlib.sha256("\0".join(words).encode()).hexdigest()[:16] if OWN in words else None
+
+
+def _words(value: Any, seen: dict[int, Any]) -> Iterator[str]:
+    if isinstance(value, PLAIN):
+        yield repr(value)
+    elif id(value) not in seen:
+        seen[id(value)] = value
+        if isinstance(value, Tensor) or _is_own(value):
+            yield OWN
+        yield value.__qualname__ if isinstance(value, type | FunctionType) else type(value).__name__
+        for part in _parts(value):
+            yield from _words(part, seen)
+
+
+def _is_own(value: Any) -> bool:
+    if not isinstance(value, type | FunctionType):
+        return False
+    module = sys.modules.get(value.__module__)
+    file = (
+        value.__code__.co_filename
+        if isinstance(value, FunctionType)
+        else getattr(module, "__file__", "")
+    )
+    is_builtin = value.__module__ in sys.stdlib_module_names
+    return not (is_builtin or any(map(Path(file or "").is_relative_to, LIBRARIES)))
+
+
+def _parts(value: Any) -> list[Any]:
+    if isinstance(value, Tensor):
+        flat = [one.detach().flatten() for one in leaves(value) if not one.is_meta]
+        samples = (one[:: 1 + len(one) // SAMPLE].cpu().contiguous() for one in flat)
+        return [tuple(value.shape), *(one.view(torch.uint8).numpy().tobytes() for one in samples)]
+    if isinstance(value, list | tuple | dict):
+        return list(value.items() if isinstance(value, dict) else value)
+    if isinstance(value, set | frozenset):
+        return sorted(repr(one) for one in value if isinstance(one, PLAIN))
+    if isinstance(value, CodeType):
+        return [value.co_code, value.co_consts, value.co_names]
+    if isinstance(value, FunctionType) and _is_own(value):
+        used = [value.__globals__.get(name) for name in _names(value.__code__)]
+        closed = [cell.cell_contents for cell in value.__closure__ or () if _is_filled(cell)]
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, used, closed]
+    if isinstance(value, type):
+        members = vars(value).items() if _is_own(value) else ()
+        return [*value.__bases__, *(pair for pair in members if pair[0] not in UNSTABLE)]
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, BaseModel):  # a run's parameters, which are compared by themselves
+        return []
+    if isinstance(value, nn.Module) or is_dataclass(value) or _is_own(type(value)):
+        return [type(value), getattr(value, "__dict__", None)]
+    # What a Triton kernel, a decorator, a property or our `Custom` wraps.
+    wrapped = ("fn", "__wrapped__", "fget", "func", "definition")
+    return [inspect.getattr_static(value, name, None) and getattr(value, name) for name in wrapped]
+
+
+def _is_filled(cell: CellType) -> bool:
+    try:
+        return cell.cell_contents is not cell
+    except ValueError:
+        return False
+
+
+def _names(code: CodeType) -> list[str]:
+    inner = (name for one in code.co_consts if isinstance(one, CodeType) for name in _names(one))
+    return [*code.co_names, *inner]

@@ -1,0 +1,5 @@
+"""For copies of the released codebook.ipynb."""
+
+from narrowlab.studies import load
+
+Parameters, run = load("codebook", globals())

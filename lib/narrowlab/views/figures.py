@@ -1,0 +1,244 @@
+"""General figures over a DataFrame. Each is None if it has nothing to show.
+
+A figure has a menu if `menu` names a column to split by, or if it is given a list of values.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from narrowlab.views import charts
+from narrowlab.views.charts import Trace, plain
+from narrowlab.views.columns import Spec, described
+from narrowlab.views.palette import colour
+from narrowlab.views.tables import Column, percent
+
+NAMES = {"autorange": "reversed", "type": "category", "ticklabelstandoff": 8, "showgrid": False}
+TICKS = {
+    "ratio": {"tickformat": "", "ticksuffix": "×"},
+    "size": {"tickformat": "~s", "ticksuffix": "B"},
+    "percent": {"tickformat": ".3~%", "ticksuffix": ""},
+}
+SHADES = [[0, "#dde8fa"], [0.5, "#5aa2f2"], [1, "#14337f"]]
+Values = Spec | list[Spec]
+
+
+def bars(
+    frame: pd.DataFrame,
+    title: str,
+    x: str,
+    y: Spec,
+    *,
+    by: str = "contender",
+    menu: str | None = None,
+    line: float | None = None,
+) -> go.Figure | None:
+    """A group of bars for each `x`, with a colour for each of `by`, and a dotted `line`."""
+    views: dict[str, list[Trace]] = {}
+    for view, rows, name, column in _views(frame, y, menu):
+        views[view] = [
+            go.Bar(
+                name=plain(str(key)),
+                x=[plain(str(tick)).replace(" ", "<br>") for tick in group[x]],
+                y=list(group[name]),
+                error_y=_whiskers(group, name),
+                marker_color=colour(str(key)),
+                text=list(map(column.show, group[name])),
+                textposition="none" if f"{name}_low" in rows or len(rows) > 20 else "outside",
+                cliponaxis=False,
+                hoverinfo="name+text",
+            )
+            for key, group in rows.groupby(by, sort=False)
+        ]
+    column = described(frame, y)[1]
+    line = 1 if line is None and column.unit == "ratio" else line
+    return charts.chart(
+        title,
+        views,
+        xaxis={"type": "category", "showgrid": False, "tickfont": {"size": 10}},
+        legend={"orientation": "h", "x": 1, "xanchor": "right", "y": 1.02, "yanchor": "bottom"},
+        yaxis=_axis(column),
+        shapes=charts.parity_line("y", line) if line else [],
+        showlegend=True,
+    )
+
+
+def ranking(
+    frame: pd.DataFrame, title: str, value: Values, *, menu: str | None = None, errors: bool = False
+) -> go.Figure | None:
+    """A bar a row, named by its `label`, with its value and perhaps its error beside it."""
+    views: dict[str, list[Trace]] = {}
+    layouts, most = {}, 4
+    for view, rows, name, column in _views(frame, value, menu):
+        labels, most = list(map(plain, rows.label)), max(most, len(rows))
+        hatched = ["/" * is_compiled for is_compiled in rows.compiled]
+        pattern = {"shape": hatched, "fillmode": "overlay", "fgcolor": ["white"] * len(rows)}
+        drawn = go.Bar(
+            y=labels,
+            x=list(rows[name]),
+            orientation="h",
+            error_x=_whiskers(rows, name),
+            marker={
+                "color": list(map(colour, rows.contender)),
+                "pattern": pattern | {"solidity": 0.2},
+            },
+            hoverinfo="x+y",
+        )
+        notes = [
+            f"  <b>{column.show(one)}</b>"
+            + (f"  {percent(error)} error" if errors and error > 0 else "")
+            for one, error in zip(rows[name], rows.error, strict=True)
+        ]
+        # Notes stand in one column clear of the whiskers; a last, blank point makes room for them.
+        edge = rows.get(f"{name}_high", rows[name]).max()
+        beside = go.Scatter(
+            y=[*labels, labels[0]],
+            x=[edge] * len(rows) + [1.25 * edge],
+            text=[*notes, ""],
+            mode="text",
+            textposition="middle right",
+            hoverinfo="skip",
+            cliponaxis=False,
+        )
+        views[view], layouts[view] = [drawn, beside], _x_layout(column)
+    xaxis = {"rangemode": "tozero", "showgrid": False}
+    return charts.chart(
+        title,
+        views,
+        170 + 28 * most,
+        layouts,
+        xaxis=xaxis,
+        yaxis=NAMES,
+        showlegend=False,
+        bargap=0.25,
+    )
+
+
+def scatter(
+    frame: pd.DataFrame,
+    title: str,
+    x: Values,
+    y: Spec,
+    *,
+    menu: str | None = None,
+    front: bool = False,
+) -> go.Figure | None:
+    """A named dot a contender, with `y` logarithmic. `front` joins those that none beats."""
+    (height, scale), layouts = described(frame, y), {}
+    views: dict[str, list[Trace]] = {}
+    for view, rows, name, column in _views(frame[frame[height] > 0], x, menu):
+        points = {key: (a, b) for key, a, b in rows[["contender", name, height]].values}
+        sign, best = -1 if column.unit == "ratio" else 1, list[tuple[float, float]]()
+        # To three digits, so that a few bytes do not put a format on the line.
+        for a, b in sorted(points.values(), key=lambda at: (sign * float(f"{at[0]:.3g}"), at[1])):
+            best += [(a, b)] * (not best or b < best[-1][1])
+        xs, ys = zip(*best, strict=True)
+        joined = go.Scatter(x=xs, y=ys, mode="lines", line_color="#c3c9d4", hoverinfo="skip")
+        views[view] = [joined] * front + charts.labelled_points(points, "%{x}, %{y}")
+        layouts[view] = _x_layout(column)
+    return charts.chart(title, views, 480, layouts, yaxis=_axis(scale, True), showlegend=False)
+
+
+def lines(
+    frame: pd.DataFrame,
+    title: str,
+    x: Spec,
+    y: Spec,
+    *,
+    by: str = "contender",
+    menu: str | None = None,
+    log: bool = False,
+) -> go.Figure | None:
+    """A line for each of `by`."""
+    across, column = described(frame, x)
+    views = {
+        view: [
+            go.Scatter(
+                name=plain(str(key)),
+                x=list(group[across]),
+                y=list(group[name]),
+                error_y=_whiskers(group, name),
+                hovertext=[plain(one) for one in group.get("contender", ())],
+                mode="lines+markers",
+                line_color=colour(str(key)),
+            )
+            for key, group in rows.groupby(by, sort=False)
+        ]
+        for view, rows, name, _ in _views(frame, y, menu)
+    }
+    yaxis = _axis(described(frame, y)[1], log)
+    return charts.chart(title, views, 480, xaxis=_axis(column), yaxis=yaxis, showlegend=True)
+
+
+def dots(frame: pd.DataFrame, title: str, value: Values) -> go.Figure | None:
+    """A dot a row, in its contender's lane."""
+    views: dict[str, list[Trace]] = {}
+    layouts, lanes = {}, 3
+    for view, rows, name, column in _views(frame, value, None):
+        marker = {"color": list(map(colour, rows.contender)), "size": 10, "opacity": 0.6}
+        names, lanes = list(map(plain, rows.contender)), max(lanes, rows.contender.nunique())
+        views[view] = [go.Scatter(x=list(rows[name]), y=names, mode="markers", marker=marker)]
+        layouts[view] = _x_layout(column)
+    return charts.chart(title, views, 170 + 30 * lanes, layouts, yaxis=NAMES)
+
+
+def heatmap(
+    frame: pd.DataFrame, title: str, x: Spec, y: str, value: Spec, *, menu: str, hover: str
+) -> go.Figure | None:
+    """A tile a row, shaded by the logarithm of its `value`."""
+    (across, column), views, kinds = described(frame, x), dict[str, list[Trace]](), 6
+    for view, rows, name, shade in _views(frame, value, menu):
+        if len(rows := rows[rows[name] > 0]):
+            powers, kinds = [math.log2(one) for one in rows[name]], max(kinds, rows[y].nunique())
+            ticks = [min(powers) + (max(powers) - min(powers)) * step / 3 for step in range(4)]
+            bar = {"tickvals": ticks, "ticktext": [shade.show(2**tick) for tick in ticks]}
+            tiles = go.Heatmap(
+                x=list(rows[across]),
+                y=list(map(plain, rows[y])),
+                z=[round(power, 3) for power in powers],
+                text=[plain(f"{a}: {shade.show(b)}") for a, b in rows[[hover, name]].values],
+                hovertemplate="%{text}<extra></extra>",
+                hoverongaps=False,
+                colorscale=SHADES,
+                colorbar=bar
+                | {"title": {"text": plain(shade.title)}, "thickness": 14, "outlinewidth": 0},
+                xgap=2,
+                ygap=2,
+            )
+            views[view] = [tiles]
+    height, xaxis = 160 + (26 if kinds < 20 else 17) * kinds, _axis(column) | {"showgrid": False}
+    return charts.chart(title, views, height, xaxis=xaxis, yaxis=NAMES)
+
+
+def _views(
+    frame: pd.DataFrame, values: Values, menu: str | None
+) -> Iterator[tuple[str, pd.DataFrame, str, Column]]:
+    """Each choice of the menu, with its rows and the column that it shows."""
+    for spec in values if isinstance(values, list) else [values]:
+        name, column = described(frame, spec)
+        if name in frame and len(rows := frame.dropna(subset=name)):
+            for view, group in rows.groupby(menu, sort=False) if menu else [(column.title, rows)]:
+                yield str(view), group, name, column
+
+
+def _whiskers(rows: pd.DataFrame, name: str) -> dict[str, Any] | None:
+    if f"{name}_low" not in rows:
+        return None
+    return charts.whiskers(rows[name], rows[f"{name}_low"], rows[f"{name}_high"])
+
+
+def _axis(column: Column, log: bool = False) -> dict[str, Any]:
+    ticks = TICKS.get(column.unit, {"tickformat": "~g", "ticksuffix": ""})
+    scale = {"type": "log", "dtick": "D2"} if log else {}
+    return {"title": {"text": plain(column.title)}, **ticks, **scale}
+
+
+def _x_layout(column: Column) -> dict[str, Any]:
+    """As a menu amends it."""
+    axis = _axis(column)
+    layout = {"xaxis.title.text": axis.pop("title")["text"], "xaxis.autorange": True}
+    layout["shapes"] = charts.parity_line("x") if column.unit == "ratio" else []
+    return layout | {f"xaxis.{name}": value for name, value in axis.items()}

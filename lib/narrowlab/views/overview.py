@@ -1,0 +1,161 @@
+"""What can be said of any study: who won, by how much, at what error, and every timing."""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+import pandas as pd
+
+from narrowlab.results.frame import against, average
+from narrowlab.results.schema import CONTROL, Result
+from narrowlab.results.wording import count, few
+from narrowlab.views import figures
+from narrowlab.views.columns import Spec, table
+from narrowlab.views.sections import Section
+from narrowlab.views.tables import percent
+
+CLOCKS = {"device": "in device time", "wall": "by the wall clock"}
+
+
+def finding(result: Result, timed: pd.DataFrame) -> str:
+    """From the most telling mode, which `timed` starts with."""
+    base, timed = result.baseline, timed.dropna(subset="speedup")
+    timed = timed[timed.timing.isin(timed.timing[:1])]
+    scores = [one for one in _best_of_each(average(timed)).itertuples() if one.contender != base]
+    if not scores:
+        return f"Nothing was measured beside {base} on every case."
+    first, clock = scores[0], CLOCKS.get(scores[0].clock, "")
+
+    def figures(*rows: Any) -> str:
+        speeds = "–".join(
+            dict.fromkeys(f"{end(one.speedup for one in rows):.2f}" for end in (min, max))
+        )
+        errors = [one.error for one in rows if pd.notna(one.error)]
+        return f"{speeds}× {base}" + (f" at {percent(max(errors))} output error" if errors else "")
+
+    if winners := _winners(timed):
+        phrases = [
+            f"{label} on {few((one.case for one in rows), 1)}"
+            + f" ({figures(*rows)})" * (label != base)
+            for label, rows in winners.items()
+        ]
+        return f"The fastest {clock} depends on the case: {'; '.join(phrases)}."
+    if not (faster := [one for one in scores if one.speedup_low > 1]):
+        return (
+            f"Nothing clearly beats {base} {clock}. The closest is {first.label}: {figures(first)}."
+        )
+    verb = "is fastest"
+    if len(faster) > 1 and faster[1].speedup_high >= first.speedup_low:
+        verb = f"ties with {faster[1].label} for fastest"
+    sentence = f"{first.label} {verb} {clock}: {figures(first)}."
+    if (accurate := min(faster, key=lambda one: one.error)).error < 0.99 * first.error:
+        sentence += f" Of those that beat {base}, {accurate.label} is the most accurate: "
+        sentence += f"{figures(accurate)}."
+    return sentence
+
+
+def _winners(timed: pd.DataFrame) -> dict[str, list[Any]]:
+    """The cases that each wins. Empty if one contender wins or ties on all of them."""
+    winners, everywhere = defaultdict(list), set(timed.contender)
+    for _, rows in timed.groupby("case", sort=False):
+        best = next(_best_of_each(rows).itertuples())
+        winners[best.label].append(best)
+        everywhere &= set(rows[rows.speedup_high >= best.speedup_low].contender)
+    return {} if everywhere else winners
+
+
+def _best_of_each(scores: pd.DataFrame) -> pd.DataFrame:
+    """Fastest first. A contender counts as eager unless compiling makes it clearly faster."""
+    best: dict[tuple[str, str], Any] = {}
+    for one in scores.sort_values("compiled", kind="stable").itertuples():
+        known = best.setdefault((one.timing, one.contender), one)
+        if one.speedup_low > 1.02 * known.speedup_high:
+            best[one.timing, one.contender] = one
+    return _fastest_first(scores[scores.index.isin([one.Index for one in best.values()])])
+
+
+def _fastest_first(scores: pd.DataFrame) -> pd.DataFrame:
+    """Within each mode, with a contender's eager and compiled rows together."""
+    best = scores.groupby(["timing", "contender"]).speedup.transform("max")
+    order = scores.assign(first=pd.factorize(scores.timing)[0], second=-best)
+    return scores.loc[order.sort_values(["first", "second"], kind="stable").index]
+
+
+def noise(result: Result, frame: pd.DataFrame) -> str:
+    """What the contender that was entered twice scored against itself."""
+    control, twice = (frame[frame.contender == name] for name in (CONTROL, result.control))
+    scored = against(control, twice, "noise", ("case", "mode")).dropna(subset="noise")
+    for one in average(scored).sort_values("mode").itertuples():
+        interval = f"{one.noise:.3f}× ({one.noise_low:.3f}–{one.noise_high:.3f})"
+        return f"As a control, {result.control} against itself gives {interval}."
+    return ""
+
+
+def _with_rivals(result: Result, timed: pd.DataFrame) -> tuple[pd.DataFrame, list[Spec]]:
+    rival = timed[timed.contender == result.rival]
+    return against(timed, rival, "rival", ("case", "mode")), [
+        ("speedup", f"vs {result.baseline}"),
+        ("speedup_compiled", f"vs compiled {result.baseline}"),
+        ("rival", f"vs {result.rival}"),
+    ]
+
+
+def sections(result: Result, timed: pd.DataFrame, control: str) -> dict[str, Section]:
+    timed, ratios = _with_rivals(result, timed.dropna(subset="speedup"))
+    base, means = result.baseline, _fastest_first(average(timed))
+    cases = f", geometric mean of {timed.case.nunique()} cases" * (timed.case.nunique() > 1)
+    title = f"Speedup over eager {base}{cases}, higher is better"
+    ranking = figures.ranking(means, title, "speedup", menu="timing", errors=True)
+    columns = "label", "mode", *ratios, "error", "bits_per_weight"
+    summary = table(means, *columns, folded="These means as a table, for every mode")
+    text = (
+        "Whiskers are 95% intervals. Device time leaves out the host; the wall clock does not. "
+        f"Error is the distance from the reference's output, relative to its size. {control}"
+    )
+
+    # Compiled comes first, since that is how libraries are meant to be run.
+    rows = against(timed, timed[timed.contender == base], "speedup", ("case", "mode"))
+    rows = rows[rows.contender != base].assign(order=lambda rows: pd.factorize(rows.timing)[0])
+    rows = rows.sort_values(["order", "compiled"], ascending=[True, False], kind="stable")
+    title = f"Speedup over {base} in the same mode, higher is better"
+    by_case = figures.bars(rows, title, "case", "speedup", menu="mode")
+
+    best, title = _best_of_each(means), "Output error against speedup, lower right is better"
+    costs = figures.scatter(best[best.contender != base], title, "speedup", "error", menu="timing")
+    return {
+        "speedup": Section("Speedup", text, [ranking, summary]),
+        "shapes": Section(
+            "By case",
+            "In M×K→N, M tokens of K features become N features." * ("K" in timed and "N" in timed),
+            [by_case],
+        ),
+        "tradeoff": Section(
+            "What the speed costs", "Each at the faster of eager and compiled.", [costs]
+        ),
+    }
+
+
+def timings(result: Result, frame: pd.DataFrame) -> Section:
+    timed, ratios = _with_rivals(result, frame.dropna(subset="median_us"))
+    timed = timed.assign(
+        share=timed.get("floor_us", pd.NA) / timed.median_us,
+        tflops=timed.get("tflops", pd.Series()).replace(0, None),
+        impl=[
+            f"{one.impl}{' (emulated)' * one.emulated}" if pd.notna(one.impl) else None
+            for one in timed.itertuples()
+        ],
+    )
+    columns: list[Spec] = [
+        "contender",
+        "case",
+        "mode",
+        "median_us",
+        ("floor_us", "Floor µs", ",.1f"),
+    ]
+    columns += [("share", "Share of floor", "percent"), ("tflops", "TFLOP/s"), *ratios]
+    columns += [("call_bytes", "Memory of a call", "size"), "error", "gradient_error"]
+    flagged = Counter(flag for row in result.rows if row.samples_us for flag in row.flags)
+    text = (
+        "The floor is the time that the arithmetic or the bytes alone would take at this device's "
+        "measured ceilings; its share is the floor over the median. Click a heading to sort. "
+    ) + " ".join(f"{count(rows, 'row')} flagged: {flag}." for flag, rows in flagged.items())
+    return Section("Every timing", text, [table(timed, *columns, "impl", "worker", "flags")])
