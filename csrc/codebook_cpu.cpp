@@ -1,7 +1,7 @@
 // y = x·Wᵀ + bias on a CPU, summed in fp32, where W[n, k] = norms[n]·centroids[index[n, k]].
 //
 // The indices are one stream of values of 1 to 8 bits, low bit first, with no padding between rows.
-// NVFP4 is such a codebook with a further scale for each 16 columns.
+// NVFP4 is such a codebook with a further scale for each 16 columns, and so is grouped int4.
 //
 // Threads share out the outputs, so no sum depends on how many there are. One token is multiplied
 // as the weights are decoded. For more, a few rows at a time are decoded into a panel that fits L1,
@@ -49,13 +49,13 @@ struct Floats {
 struct Problem {
   const uint8_t* indices;
   const float* centroids;
-  const uint8_t* block_scales;  // in the 128×4 swizzle, or null
-  const float* scale_values;    // of each of their 256 codes
+  const uint8_t* block_scales;  // in the 128×4 swizzle; or with a `group`, rows of fp16; or null
+  const float* scale_values;    // of each of their codes
   Floats norms;
   Floats x;     // or null, to write W itself to y
   Floats bias;  // or null
   Floats y;
-  int64_t m, n, k, bits, threads;
+  int64_t m, n, k, bits, group, threads;
 };
 
 namespace {
@@ -76,7 +76,9 @@ float total(Vector sums) {
   return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
 }
 
-template <int BITS, bool SCALED> class Weights {
+enum Scaling { UNSCALED, BY_BLOCKS, BY_GROUPS };
+
+template <int BITS, Scaling SCALING> class Weights {
   const Problem& problem;
   const Decoder<BITS> decoder;
   uint8_t spare[PANEL_COLUMNS * BITS / 8 + OVERREAD];
@@ -89,11 +91,16 @@ template <int BITS, bool SCALED> class Weights {
     const int64_t runs = ceil_div(columns, RUN);
     const uint8_t* bytes = readable((row * problem.k + first) * BITS, runs * 4 * BITS);
     const Decoder<BITS> decode = decoder;  // a copy, which stores cannot alias, stays in registers
+    const int shift = SCALING == BY_GROUPS ? __builtin_ctz(problem.group / RUN) : 0;
+    const uint16_t* groups = reinterpret_cast<const uint16_t*>(problem.block_scales);
+    if (SCALING == BY_GROUPS) groups += (row * problem.k + first) / RUN >> shift;
     for (int64_t i = 0; i < runs; ++i) {
       Run run;
       __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(bytes) + (i + 192) * 4 * BITS));
       decode(bytes + i * 4 * BITS, run);
-      if (SCALED) scale(run, row, first / RUN + i);
+      if (SCALING == BY_BLOCKS) scale(run, row, first / RUN + i);
+      if (SCALING == BY_GROUPS)
+        for (Vector& vector : run) vector *= problem.scale_values[groups[i >> shift]];
       use(i * RUN_VECTORS, run);
     }
   }
@@ -226,9 +233,9 @@ void multiply_many(const Problem& problem, Source& weights, int64_t begin, int64
 }
 
 // Computes the outputs from `begin` to `end`.
-template <int BITS, bool SCALED = false>
+template <int BITS, Scaling SCALING = UNSCALED>
 void work(const Problem& problem, int64_t begin, int64_t end) {
-  Weights<BITS, SCALED> weights(problem);
+  Weights<BITS, SCALING> weights(problem);
   if (!problem.x.data) write_weights(problem, weights, begin, end);
   else if (problem.m == 1) multiply_one(problem, weights, begin, end);
   else multiply_many(problem, weights, begin, end);
@@ -254,7 +261,9 @@ extern "C" int codebook_cpu(const Problem* given) {
   const Problem problem = *given;
   constexpr decltype(&work<1>) BY_WIDTH[] = {work<1>, work<2>, work<3>, work<4>,
                                              work<5>, work<6>, work<7>, work<8>};
-  const auto chosen = problem.block_scales ? work<4, true> : BY_WIDTH[problem.bits - 1];
+  const auto chosen = !problem.block_scales ? BY_WIDTH[problem.bits - 1]
+                      : problem.group       ? work<4, BY_GROUPS>
+                                            : work<4, BY_BLOCKS>;
   const int64_t panels = ceil_div(problem.n, ROWS);
   const int64_t worthwhile = ceil_div(problem.m * problem.n * problem.k, WORK_FOR_A_THREAD);
   const int threads = std::min({problem.threads, panels, worthwhile});

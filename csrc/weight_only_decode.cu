@@ -11,15 +11,17 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) weight_only_decode(cons
     if (at >= u64(N) * (K / 8)) return;
     const int row = at / (K / 8), column = at % (K / 8);
     Octet octet;
+    const u32 bytes = scale_bytes_of(arguments, row, column / 4);
     if (BITS == 4) {
-      const u32 scales = block_scales_of(arguments, row, column / 4);
       const u32 word = __ldg(reinterpret_cast<const u32*>(arguments.codes) + at);
-      octet = decode_e2m1(word, __byte_perm(scales, 0, column % 4 < 2 ? 0x1010 : 0x3232));
+      const u32 pair = __byte_perm(decode_block_scales(bytes), 0, column % 4 < 2 ? 0x1010 : 0x3232);
+      octet = GROUP ? decode_int4(word) : decode_e2m1(word, pair);
     } else {
       const uint2 words = __ldg(reinterpret_cast<const uint2*>(arguments.codes) + at);
       octet = decode_int8(words.x, words.y);
     }
-    const float scale = __ldg(arguments.scales + (BITS == 8 ? row : 0));
+    const float scale =
+        GROUP ? element<FLOAT16>(bytes) : __ldg(arguments.scales + (BITS == 8 ? row : 0));
     float values[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) {  // back into the order of the columns

@@ -61,7 +61,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) weight_only_mma(const Argu
     for (int i = 0; i < 2 * TILES; ++i) {
       stage.codes[i / 2][i % 2] = load_once(codes[i / 2][i % 2] + step * 64 * WARPS);
       if (BITS == 4)
-        stage.scales[i / 2][i % 2] = load_two_bytes(scales[i / 2][i % 2] + step * 1024 * WARPS);
+        stage.scales[i / 2][i % 2] =
+            load_two_bytes(scales[i / 2][i % 2] + step * int(scale_offset_of_vector(4 * WARPS)));
     }
 #pragma unroll
     for (int panel = 0; panel < PANELS; ++panel)

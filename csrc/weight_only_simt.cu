@@ -27,7 +27,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) weight_only_simt(const 
     for (int part = 0; part <= GATED; ++part) {
       const int row = output + part * N;
       const uint4 codes = load_once(arguments.codes + u64(row) * ROW_BYTES + vector * 16);
-      const u32 scales = block_scales_of(arguments, row, vector);
+      const u32 scales = decode_block_scales(scale_bytes_of(arguments, row, vector));
 #pragma unroll
       for (int octet = 0; octet < OCTETS; ++octet) {
         const Octet weights = decode(codes, scales, octet);

@@ -37,6 +37,10 @@ UPSTREAM = {
     "w8a8fp8": (8.01, 0.02648, 0.03749, 0.03726),  # torchao's dynamic FP8
     "w8a16": (8.01, 0.00866, 0.00913, 0.00913),  # as convrot8 with unquantized activations
     "w4a16": (4.50, 0.08602, 0.08623, 0.08596),
+    # Rounding to nearest with scales of amax/7.5, as compressed-tensors does.
+    "int4g128": (4.125, 0.11050, 0.11050, 0.11050),
+    "int4g64": (4.25, 0.10266, 0.10266, 0.10266),
+    "int4g32": (4.50, 0.09471, 0.09471, 0.09471),
     "w4a4": (4.50, 0.08602, 0.13424, 0.12534),  # searched weights; torchao's dynamic NVFP4
     "codebook4a4": (4.01, 0.09755, 0.13783, 0.13637),  # OrbitQuant, with exact centroids
     "codebook3a4": (3.01, 0.18585, 0.20923, 0.20853),

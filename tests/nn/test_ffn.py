@@ -15,7 +15,7 @@ def layers(activation="swiglu", **options):
     return dense(K, H * (1 if activation == "gelu" else 2), **options), dense(H, N, **options)
 
 
-@pytest.fixture(params=["w4a16", "w8a16"])
+@pytest.fixture(params=["w4a16", "w8a16", "int4g128"])
 def ffn(request, device):
     return nl.QuantFFN(*layers(device=device), format=request.param)
 

@@ -19,8 +19,11 @@ int main(int count, char**) {
         for (int64_t m : {0, 1, 2, 7, 73}) {  // with no tokens, it decodes
           if (m * n > 1000) continue;
           const auto indices = drawn<uint8_t>((n * k * bits + 7) / 8 - (count > 1 && k > 48));
-          const auto blocks = drawn<uint8_t>(512 * ((n + 127) / 128) * ((k + 63) / 64));
-          const auto centroids = drawn<float>(1 << bits), scale_values = drawn<float>(256);
+          const int64_t group = k == 1024 && n > 1 ? 64 : 0;
+          const auto blocks = drawn<uint8_t>(
+              group ? 2 * n * k / group : 512 * ((n + 127) / 128) * ((k + 63) / 64));
+          const auto centroids = drawn<float>(1 << bits);
+          const auto scale_values = std::vector<float>(group ? 65536 : 256);
           const int64_t size = (bits + n) % 2 ? 2 : 4;  // bf16 or fp32
           auto norms = drawn<char>(size * n), x = drawn<char>(size * m * k),
                bias = drawn<char>(size * n);
@@ -37,6 +40,7 @@ int main(int count, char**) {
                                    n,
                                    k,
                                    bits,
+                                   group,
                                    3};
           calls += codebook_cpu(&problem) > 0;
         }

@@ -95,11 +95,12 @@ def test_the_cpu_kernel_takes_torchs_thread_count_and_gives_the_same_sums(native
     assert torch.equal(ys[0], ys[1]) and torch.equal(ys[0], ys[2])
 
 
-@pytest.mark.parametrize("bits", [4, 8])
-def test_the_weight_only_formats_run_on_the_cpu_kernel(bits, native):
+@pytest.mark.parametrize(("bits", "group"), [(4, 0), (8, 0), (4, 32), (4, 128)])
+def test_the_weight_only_formats_run_on_the_cpu_kernel(bits, group, native):
     for m, k, n, activation in [(1, 1072, 130, None), (5, 48, 260, "swiglu")]:
+        k += -k % (group or 1)
         sizes = torch.rand(n, k // 16).repeat_interleave(16, 1)  # so that a misplaced scale shows
-        weight = weight_only.quantize(torch.randn(n, k) * sizes, bits)
+        weight = weight_only.quantize(torch.randn(n, k) * sizes, bits, group)
         arguments = torch.randn(m, k), weight, torch.randn(n), activation
         ys = (weight_only.linear(*arguments, impl=impl) for impl in (native, "reference"))
         assert error(*ys) < 1e-5

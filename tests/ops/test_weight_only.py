@@ -9,7 +9,7 @@ from narrowlab.numerics.swizzle import swizzle
 from narrowlab.ops import PackedWeight, weight_only
 from support import error, tokens
 
-FORMATS = ["w4a16", "w8a16"]
+FORMATS = ["w4a16", "w8a16", "int4g32"]
 BF16, FP16 = torch.bfloat16, torch.float16
 
 
@@ -33,6 +33,16 @@ def test_w4_is_the_documented_layout():
     assert all(map(torch.equal, actual, (codes, scale[None], swizzle(block_scales))))
     state = nl.quantize(torch.nn.Linear(96, 130), "w4a16").state_dict()
     assert state["weight_block_scales"].shape == actual.block_scales.shape == (256, 8)
+
+
+def test_int4_is_the_documented_layout_and_gives_a_decoded_weight_back():
+    codes, scales = torch.randint(-8, 8, (5, 256)), (torch.rand(5, 4) + 0.01).bfloat16().half()
+    codes[:, ::128], codes[:, 64::128] = -8, 7
+    weight = codes * scales.float().repeat_interleave(64, 1)
+    actual = nl.ops.quantize_weight(weight, "int4g64")
+    assert torch.equal(actual.codes, codes[:, ::2] + 8 + 16 * (codes[:, 1::2] + 8))
+    assert torch.equal(actual.scales, scales) and actual.block_scales is None
+    assert torch.equal(nl.ops.dequantize_weight(actual, torch.float32), weight)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -65,7 +75,7 @@ W4, X = packed(64, 64, "w4a16"), tokens(2, 64)
     [
         (lambda ops: ops.quantize_weight(X[:, :40]), "K divisible by 16, got 40"),
         (lambda ops: ops.quantize_weight(X / 0), "NaN or infinity"),
-        (lambda ops: ops.quantize_weight(X, "w4"), "the choices are w4a16|did you mean"),
+        (lambda ops: ops.quantize_weight(X, "w4"), "the choices are w8a16, w4a16|did you mean"),
         (lambda ops: ops.weight_only_linear(X[:, :32], W4), r"shape \(\.\.\., 64\)"),
         (lambda ops: ops.weight_only_linear(X.to("meta"), W4), "codes is on cpu, but x is on meta"),
         (lambda ops: ops.weight_only_linear(X, W4, X[0].float()), "bias must be torch.bfloat16"),
@@ -92,6 +102,8 @@ def test_every_code_and_scale_decodes_bit_for_bit(dtype):
         PackedWeight(codes, scales[:1], swizzle(block_scales)),
         PackedWeight(codes.view(torch.int8), scales),
         packed(37, 48, "w4a16", "cuda"),
+        PackedWeight(codes, torch.randn(127, 4, device="cuda").half()),
+        packed(37, 96, "int4g32", "cuda"),
     ):
         expected = nl.ops.dequantize_weight(weight, dtype, impl="reference")
         assert torch.equal(nl.ops.dequantize_weight(weight, dtype, impl="cuda"), expected)
@@ -121,7 +133,7 @@ def test_kernels_agree_with_the_reference_and_write_only_their_output(
     guarded = x.new_full((m + 2, n), torch.nan)
     y = weight_only.linear(*arguments, impl=impl, out=guarded[1:-1])
     expected = weight_only.linear(*arguments, impl="reference")
-    assert error(y, expected) < (2**-7 if impl == "decoded" else 1e-3)
+    assert error(y, expected) < (2**-7 if impl == "decoded" or "int4" in format else 1e-3)
     assert guarded[0].isnan().all() and guarded[-1].isnan().all()
 
 

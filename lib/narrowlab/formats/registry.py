@@ -10,6 +10,7 @@ from narrowlab.formats.codebook import Codebook, CodebookA4
 from narrowlab.formats.custom import LIVE, Custom
 from narrowlab.formats.scaled import Scaled
 from narrowlab.formats.weight_only import WeightOnly
+from narrowlab.ops.weight_only.public import FORMATS as WEIGHT_ONLY
 from narrowlab.results.wording import suggest
 
 AnyFormat = Format
@@ -26,8 +27,7 @@ OURS: tuple[Format, ...] = (
     Scaled("convrot4", codecs.Nvfp4(), "nvfp4"),
     Scaled("w8a8fp8", codecs.E4m3Rows(), "e4m3", rotation=1),
     Scaled("w4a4", codecs.Nvfp4(), "nvfp4", rotation=1),
-    WeightOnly("w8a16", 8),
-    WeightOnly("w4a16", 4),
+    *(WeightOnly(name, *kind) for name, kind in WEIGHT_ONLY.items()),
     *(Codebook(f"codebook{bits}", bits) for bits in range(8, 0, -1)),
     *(CodebookA4(f"codebook{bits}a4", bits) for bits in (4, 3, 2)),
 )

@@ -1,4 +1,4 @@
-"""`w4a16` and `w8a16`: narrow weights for decoding a few tokens, with activations left alone."""
+"""`w4a16`, `w8a16` and `int4g*`: narrow weights for decoding, with activations left alone."""
 
 from dataclasses import dataclass
 
@@ -19,13 +19,19 @@ def packed(tensors: Tensors) -> PackedWeight:
 class WeightOnly(Format):
     name: str
     bits: int
-    k_multiple = 16
+    group: int = 0  # of uniform int4; with none, four bits are NVFP4
+
+    @property
+    def k_multiple(self) -> int:  # type: ignore[override]
+        return self.group or 16
 
     def layout(self, shape: Shape) -> Layout:
-        return {key: Slot(*slot) for key, slot in public.layout(self.bits, *shape).items()}
+        return {
+            key: Slot(*slot) for key, slot in public.layout(self.bits, *shape, self.group).items()
+        }
 
     def quantize(self, weight: Tensor) -> Tensors:
-        parts = weight_only.quantize(weight.contiguous(), self.bits)._asdict()
+        parts = weight_only.quantize(weight.contiguous(), self.bits, self.group)._asdict()
         return {key: tensor for key, tensor in parts.items() if tensor is not None}
 
     def dequantize(self, tensors: Tensors, shape: Shape) -> Tensor:

@@ -20,7 +20,7 @@ from narrowlab.runtime.device import autocast_dtype
 
 
 class QuantFFN(nn.Module):
-    """down(act(up(x))), with both weights in `w4a16` or `w8a16`. The given layers are not changed.
+    """down(act(up(x))), in a weight-only format. The given layers are not changed.
 
     For `swiglu` and `geglu`, `up` has twice the hidden width: gate rows first, then up rows.
     GELU is the tanh form. Layers on the meta device give a skeleton for `load`.
@@ -36,7 +36,7 @@ class QuantFFN(nn.Module):
                 f"there is no activation {activation!r}; {suggest(self.activation, ACTIVATIONS)}"
             )
         if not isinstance(chosen, WeightOnly):
-            raise ValueError(f"QuantFFN takes w4a16 or w8a16, not {chosen.name}")
+            raise ValueError(f"QuantFFN takes w4a16 or w8a16 or int4g*, not {chosen.name}")
         for name, layer in (("up", up), ("down", down)):
             _check_layer(name, layer, chosen)
         (rows, self.in_features), (self.out_features, self.hidden_features) = map(

@@ -79,7 +79,7 @@ def _checked(stored: list[Tensor], spec: str, n: int, k: int) -> tuple[Format, T
     for key, tensor in tensors.items():
         if key in layout and (tensor.shape, tensor.dtype) != layout[key]:
             # PEFT widens 16-bit parameters for training, which loses nothing.
-            wider = [torch.float32] * (layout[key].dtype == torch.bfloat16)
+            wider = [torch.float32] * (layout[key].dtype in (torch.bfloat16, torch.float16))
             expect(f"this {format.name} layer's {key}", tensor, *layout[key], *wider)
     return format, tensors
 

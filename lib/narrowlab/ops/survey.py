@@ -41,6 +41,7 @@ def examples(x: torch.Tensor) -> dict[str, tuple[Op, *tuple[Any, ...]]]:
         "int8 gradient": (gradient.int8_gradient, x, int8, 256),
         "weight-only decode": (weight_only.dequantize, w4, dtype),
         "weight-only linear": (weight_only.linear, few, w4, x[0], None),
+        "int4 linear": (weight_only.linear, few, weight_only.quantize(x, 4, 64), x[0], None),
         "codebook rotation": (codebook.rotate, x, *basis),
         "codebook activations": (codebook.quantize, x, *basis),
         "codebook decode": (codebook.decode, indexed, dtype),

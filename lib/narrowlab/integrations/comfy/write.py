@@ -98,7 +98,8 @@ def _exportable(path: str, layer: Layer) -> Layer:
     with _naming(path):
         if layer.is_convolution:
             raise ValueError("it has no quantized convolutions; quantize without convolutions=True")
-        if not isinstance(layer.format, Scaled | WeightOnly | Bfloat16):
+        is_grouped = isinstance(layer.format, WeightOnly) and layer.format.group
+        if is_grouped or not isinstance(layer.format, Scaled | WeightOnly | Bfloat16):
             raise ValueError(f"it has no counterpart of {layer.format.name}")
     return _as_scaled(layer) if isinstance(layer.format, WeightOnly) else layer
 

@@ -18,7 +18,7 @@ from narrowlab.runtime import cpp
 from narrowlab.runtime.binaries import Unavailable
 from narrowlab.runtime.builder import PlanBuilder
 
-PROBLEM = struct.Struct("4P" + "Pq" * 4 + "5q")  # `Problem` in codebook_cpu.cpp
+PROBLEM = struct.Struct("4P" + "Pq" * 4 + "6q")  # `Problem` in codebook_cpu.cpp
 NATIVE = (torch.float32, torch.bfloat16)  # torch converts any other type
 
 
@@ -50,7 +50,9 @@ def _kernel(instruction_set: str) -> Callable[[bytes], int] | str:
 
 
 @cache
-def _e4m3_values() -> Tensor:
+def _scale_values(is_fp16: bool) -> Tensor:
+    if is_fp16:
+        return torch.arange(2**16, device="cpu").short().view(torch.float16).float()
     return decode_e4m3(torch.arange(256, dtype=torch.uint8, device="cpu"))
 
 
@@ -61,19 +63,20 @@ def fill(
     weight: CodebookWeight,
     bias: Tensor | None = None,
     block_scales: Tensor | None = None,
+    group: int = 0,
 ) -> int:
     """Write x·Wᵀ + bias to `y`, or with no `x`, W. Returns the threads that took part."""
     kernel = _kernel(instruction_set)
     assert not isinstance(kernel, str)
     centroids, blocks = weight.centroids.float(), (0, 0)
     if block_scales is not None:
-        blocks = block_scales.data_ptr(), _e4m3_values().data_ptr()
+        blocks = block_scales.data_ptr(), _scale_values(group > 0).data_ptr()
     wide = y if y.dtype in NATIVE else torch.empty_like(y, dtype=torch.float32)
     floats = [_native(weight.norms), _native(x), _native(bias), wide]
     fields = [weight.indices.data_ptr(), centroids.data_ptr(), *blocks]
     for part in floats:
         fields += (0, 0) if part is None else (part.data_ptr(), part.element_size())
-    sizes = 1 if x is None else x.shape[0], weight.n, weight.k, weight.bits
+    sizes = 1 if x is None else x.shape[0], weight.n, weight.k, weight.bits, group
     if not (threads := kernel(PROBLEM.pack(*fields, *sizes, torch.get_num_threads()))):
         raise MemoryError("the CPU kernel could not allocate its buffers")
     if wide is not y:

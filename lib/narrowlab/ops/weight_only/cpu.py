@@ -1,10 +1,11 @@
-"""Both weight-only layouts are codebooks, so the codebook's CPU kernel reads them as they are."""
+"""All weight-only layouts are codebooks, so the codebook's CPU kernel reads them as they are."""
 
 from functools import cache
 
 import torch
 from torch import Tensor
 
+from narrowlab.numerics import int4
 from narrowlab.numerics.minifloat import decode_e2m1
 from narrowlab.ops.codebook.cpu import fill
 from narrowlab.ops.codebook.reference import CodebookWeight
@@ -12,8 +13,10 @@ from narrowlab.ops.weight_only.reference import PackedWeight, activate
 
 
 @cache
-def _values(bits: int) -> Tensor:
+def _values(bits: int, is_uniform: bool) -> Tensor:
     codes = torch.arange(2**bits, dtype=torch.uint8, device="cpu")
+    if is_uniform:
+        return codes.float() + int4.LOWEST
     return decode_e2m1(codes) if bits == 4 else codes.view(torch.int8).float()
 
 
@@ -24,9 +27,17 @@ def linear(
     bias: Tensor | None,
     activation: str | None,
 ) -> Tensor:
-    (n, k), bits = weight.shape, weight.bits
-    norms = weight.scales.expand(n).contiguous()
+    (n, k), bits, group = weight.shape, weight.bits, weight.group
+    norms = x.new_ones(n) if group else weight.scales.expand(n).contiguous()
     u = x.new_empty(x.shape[0], n, dtype=torch.float32 if activation else x.dtype)
-    indexed = CodebookWeight(weight.codes, norms, _values(bits), bits, n, k)
-    fill(instruction_set, u, x, indexed, bias, weight.block_scales)
+    indexed = CodebookWeight(weight.codes, norms, _values(bits, group > 0), bits, n, k)
+    fill(
+        instruction_set,
+        u,
+        x,
+        indexed,
+        bias,
+        weight.scales.half() if group else weight.block_scales,
+        group,
+    )
     return activate(u, activation).to(x.dtype)

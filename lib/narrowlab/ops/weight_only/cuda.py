@@ -61,11 +61,11 @@ def dequantize(plan: PlanBuilder, y: Tensor, weight: PackedWeight, dtype: torch.
 
 
 def _slots(y: Tensor, x: Tensor, weight: PackedWeight) -> int:
-    """The outputs that a fused kernel covers. W4's come in the scales' bands of 128."""
+    """The outputs that a fused kernel covers. NVFP4's come in the scales' bands of 128."""
     require(x.itemsize == 2, "needs bf16 or fp16 inputs")
     require(weight.codes.shape[1] % 16 == 0, "needs K divisible by 32")
     require(x.shape[0] <= MOST_TOKENS, f"takes at most {MOST_TOKENS} tokens")
-    return y.shape[1] + (-y.shape[1] % 128 if weight.bits == 4 else 0)
+    return y.shape[1] + (-y.shape[1] % 128 if weight.block_scales is not None else 0)
 
 
 def _launch(
@@ -82,8 +82,11 @@ def _launch(
     """With no `x`, `y` is the decoded weight."""
     m, n = (0, y.shape[0]) if x is None else y.shape
     problem = {"BITS": weight.bits, "N": n, "K": weight.shape[1], "BF16": y.dtype != torch.float16}
-    defines = {"ACTIVATION": (activation or "none").upper()} | problem | tuning
+    codes, scales, block_scales = weight
+    if group := weight.group:
+        block_scales = plan.cast(scales, torch.float16)
+    defines = {"ACTIVATION": (activation or "none").upper(), "GROUP": group} | problem | tuning
     layout = "PPPPPPi", 32 * tuning["WARPS"]  # `Arguments` in weight_only.cuh
     kernel = cuda_kernel(plan.target, f"weight_only_{name}", *layout, defines, overlaps=m > 0)
     grid = blocks, ceil_div(m, tuning["TOKENS"]) if m else 1
-    plan.launch(kernel, grid, x, weight.codes, weight.block_scales, weight.scales, bias, y, m)
+    plan.launch(kernel, grid, x, codes, block_scales, None if group else scales, bias, y, m)

@@ -15,12 +15,16 @@ from narrowlab.ops.weight_only.reference import PackedWeight
 from narrowlab.results.wording import suggest
 from narrowlab.runtime.builder import PlanBuilder
 
-BITS = {"w4a16": 4, "w8a16": 8}
+GROUPS = (128, 64, 32)
+# Each with its bits and its group.
+FORMATS = {"w8a16": (8, 0), "w4a16": (4, 0)} | {f"int4g{group}": (4, group) for group in GROUPS}
 Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 
-def layout(bits: int, n: int, k: int) -> Layout:
+def layout(bits: int, n: int, k: int, group: int = 0) -> Layout:
     """The shape and dtype of each tensor of a `PackedWeight`."""
+    if group:
+        return {"codes": ((n, k // 2), torch.uint8), "scales": ((n, k // group), torch.float16)}
     if bits == 8:
         return {"codes": ((n, k), torch.int8), "scales": ((n,), torch.float32)}
     return {
@@ -33,15 +37,15 @@ def layout(bits: int, n: int, k: int) -> Layout:
 def quantize_weight(
     weight: Tensor, format: str = "w4a16", *, impl: str = "auto", out: PackedWeight | None = None
 ) -> PackedWeight:
-    """An (N, K) float weight in `w4a16` or `w8a16`. K must be a multiple of 16."""
-    if (bits := BITS.get(format.lower())) is None:
-        raise ValueError(f"{format!r} is not a weight-only format; {suggest(format, BITS)}")
+    """An (N, K) float weight in `w4a16`, `w8a16` or `int4g*`. 16, or the group, divides K."""
+    if (kind := FORMATS.get(format.lower())) is None:
+        raise ValueError(f"{format!r} is not a weight-only format; {suggest(format, FORMATS)}")
     if weight.ndim != 2 or not weight.is_floating_point() or not weight.numel():
         raise ValueError(f"weight must be a float matrix, not {weight.dtype} {tuple(weight.shape)}")
     expect_impl("quantize_weight", impl, "reference")
-    _check("out", out, bits, *weight.shape)
-    packed = weight_only.quantize(weight.detach().contiguous(), bits)
-    if not torch.compiler.is_compiling() and not packed.scales.isfinite().all():
+    _check("out", out, kind, *weight.shape)
+    packed = weight_only.quantize(weight.detach().contiguous(), *kind)
+    if not torch.compiler.is_compiling() and not all(end.isfinite() for end in weight.aminmax()):
         raise ValueError("weight holds NaN or infinity")
     for name, source, target in zip(packed._fields, packed, out or (), strict=False):
         if source is not None:
@@ -73,10 +77,13 @@ def weight_only_linear(
 
 
 def checked(codes: Tensor, scales: Tensor, block_scales: Tensor | None) -> PackedWeight:
+    expect("weight.scales", scales, None, torch.float32, torch.float16)
     if codes.ndim != 2 or not codes.numel():
         raise TypeError("weight must be a PackedWeight of a matrix, as quantize_weight returns")
     weight = PackedWeight(codes, scales, block_scales)
-    _check("weight", weight, weight.bits, *weight.shape)
+    if weight.group not in (0, *GROUPS):
+        raise ValueError(f"weight.scales must be for groups of 32, 64 or 128, not {weight.group}")
+    _check("weight", weight, (weight.bits, weight.group), *weight.shape)
     return weight
 
 
@@ -86,10 +93,11 @@ def _parts(weight: PackedWeight) -> PackedWeight:
     return weight
 
 
-def _check(name: str, weight: PackedWeight | None, bits: int, n: int, k: int) -> None:
-    if k % nvfp4.BLOCK:
-        raise ValueError(f"weight-only formats need K divisible by 16, got {k}; pad the weight")
-    for key, slot in layout(bits, n, k).items() if weight else ():
+def _check(name: str, weight: PackedWeight | None, kind: tuple[int, int], n: int, k: int) -> None:
+    bits, group = kind
+    if k % (multiple := group or nvfp4.BLOCK):
+        raise ValueError(f"this format needs K divisible by {multiple}, got {k}; pad the weight")
+    for key, slot in layout(bits, n, k, group).items() if weight else ():
         expect(f"{name}.{key}", getattr(weight, key), *slot)
 
 
