@@ -113,6 +113,18 @@ def test_the_notebook_lists_every_parameter_at_its_default_and_has_no_outputs(na
     assert not bound & defaults.keys()  # or running a cell would change a parameter
 
 
+@pytest.mark.parametrize("name", STUDIES)
+def test_drawing_the_report_leaves_the_experiment_as_it_was(name):
+    def bound(has_tag):
+        cells = json.loads((ROOT / "notebooks" / f"{name}.ipynb").read_text())["cells"]
+        tagged = (cell for cell in cells if has_tag(cell["metadata"].get("tags", [])))
+        table = symtable.symtable("\n".join("".join(one["source"]) for one in tagged), name, "exec")
+        return {one.get_name() for one in table.get_symbols() if one.is_assigned()}
+
+    experiment = bound(lambda tags: "experiment" in tags)
+    assert not experiment & bound(lambda tags: tags in (["report"], ["afterwards"]))
+
+
 def test_a_named_set_works_in_every_study_of_shapes():
     def resolve(study, shapes):
         return study.Parameters.resolve(device="cpu", shapes=shapes)

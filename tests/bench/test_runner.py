@@ -12,7 +12,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from narrowlab.bench.parameters import ParameterError
-from narrowlab.bench.runner import CaseSpec, Checked, Entry, Skipped
+from narrowlab.bench.runner import Checked, Entry, Skipped
+from narrowlab.bench.runner.cases import CaseSpec
 from narrowlab.bench.runner.interleaved import InterleavedTimer
 from narrowlab.bench.runner.sweep import ELSEWHERE
 from narrowlab.results import store

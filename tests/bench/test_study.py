@@ -2,6 +2,8 @@
 
 import gc
 import math
+import os
+import pickle
 import weakref
 
 import pandas as pd
@@ -11,8 +13,9 @@ import torch
 from torch import nn
 
 from narrowlab import bench, views
+from narrowlab.bench import state
 from narrowlab.bench.case import UNCOPIED
-from narrowlab.bench.runner import jobs
+from narrowlab.bench.runner import jobs, transport
 from narrowlab.results import store
 from support import RowInt8
 
@@ -54,7 +57,7 @@ def test_the_frame_has_a_row_a_measurement_also_from_the_stored_run():
         frame[frame.contender == "double"].median_us.values / ok.median_us.values, rel=1e-3
     )
     assert (ok.speedup_low <= ok.speedup).all() and (ok.speedup <= ok.speedup_high).all()
-    assert list(ok.error) == [0, 0]
+    assert list(ok.error) == [0, 0] and list(wrong.error) == pytest.approx([1.5, 1.5])
     pd.testing.assert_frame_equal(bench.load(report.path.parent).frame(), frame)
 
 
@@ -168,6 +171,22 @@ def test_formats_are_contenders_too_and_rows_name_what_ran():
     }
     assert frame.impl["bf16"] == "aten.addmm" and frame.emulated["convrot8"]
     assert 0.005 < frame.error["convrot8"] < 0.02
+
+
+def test_compiled_and_cached_functions_and_torchs_operators_can_be_sent_to_the_worker():
+    graphs = "narrowlab_test_graphs"
+
+    def backend(graph, _):
+        os.environ[graphs] = "1"
+        return graph
+
+    given = torch.compile(lambda x: torch.ops.aten.relu(x), backend=backend), torch.ops.aten.relu
+    cell = {"__name__": "__main__"}
+    exec("import functools\n@functools.cache\ndef relu(x): return x.relu()", cell)
+    with state.preserved(torch.device("cpu")):
+        for function in pickle.loads(transport.dumps([*given, cell["relu"]])):
+            assert function(torch.tensor([-1.0, 2.0])).tolist() == [0, 2]
+        assert graphs in os.environ  # so its options came along
 
 
 def test_named_shapes_give_the_axes():

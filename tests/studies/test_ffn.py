@@ -64,7 +64,7 @@ def test_strict_fails_after_the_report_is_written(tmp_path):
     result.rows = [row for row in result.rows if row.contender != "bf16"]
     store.write(result, tmp_path)
     with pytest.raises(
-        RuntimeError, match=r"rejected on 1 of 1 cases: linear bits=8 1×64→64 \(bf16 was not"
+        RuntimeError, match=r"fails on 1 of 1 cases: linear bits=8 1×64→64 is rejected: bf16"
     ):
         ffn.run(ffn.Parameters.resolve(replay=tmp_path, strict="yes", out=tmp_path / "b"))
     assert "rejected: bf16 was not measured" in (tmp_path / "b" / "report.html").read_text()

@@ -1,7 +1,16 @@
 """The public way to measure. docs/studies.md is its guide."""
 
+from narrowlab.bench import shapes
 from narrowlab.bench.case import Case
-from narrowlab.bench.parameters import ParameterError, Parameters, WithFormats, WithLayers
+from narrowlab.bench.error import relative_error
+from narrowlab.bench.parameters import (
+    ParameterError,
+    Parameters,
+    WithFormats,
+    WithLayers,
+    fields,
+    parsing,
+)
 from narrowlab.bench.runner import Checked, Entry, Skipped, Stopwatch, Wrong
 from narrowlab.bench.studies import Study, study
 from narrowlab.bench.timed import Timed, Warm
@@ -9,20 +18,7 @@ from narrowlab.results.schema import CONTROL
 from narrowlab.views import load
 
 __all__ = [
-    "CONTROL",
-    "Case",
-    "Checked",
-    "Entry",
-    "ParameterError",
-    "Parameters",
-    "Skipped",
-    "Stopwatch",
-    "Study",
-    "Timed",
-    "Warm",
-    "WithFormats",
-    "WithLayers",
-    "Wrong",
-    "load",
-    "study",
-]
+    "CONTROL", "Case", "Checked", "Entry", "ParameterError", "Parameters", "Skipped", "Stopwatch",
+    "Study", "Timed", "Warm", "WithFormats", "WithLayers", "Wrong", "fields", "load", "parsing",
+    "relative_error", "shapes", "study",
+]  # fmt: skip

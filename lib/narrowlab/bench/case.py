@@ -17,8 +17,10 @@ import torch
 from torch import Tensor, nn
 
 from narrowlab.bench import layers, memory, state
+from narrowlab.bench.checksum import outside
 from narrowlab.bench.executed import Forward, Products, compiled, eager
-from narrowlab.bench.runner import Checked, Entry, Skipped, Workload, Wrong
+from narrowlab.bench.runner import Checked, Entry, Skipped, Wrong
+from narrowlab.bench.runner.cases import Workload
 from narrowlab.bench.timed import Timed, Warm, held, held_bytes
 from narrowlab.bench.timing import Copies
 from narrowlab.formats.registry import resolve
@@ -37,16 +39,10 @@ class Case:
     name: str  # of the contender that is being built
     mode: Labels
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        contenders: dict[str, Any],
-        control: str,
-        parameters: Any,
-    ) -> None:
+    def __init__(self, function: Any, named: dict[str, Any], control: str, parameters: Any) -> None:
         self.parameters, self.seed = parameters, parameters.seed
         self.device, self.dtype = parameters.torch_device, parameters.torch_dtype
-        self._function, self._contenders, self._control = function, contenders, control
+        self._function, self._contenders, self._control = function, named, control
         self._shared: dict[Hashable, Any] = {}
         self._copies: dict[int, Copies[Any]] = {}
         self._baseline_output: Any = None
@@ -66,10 +62,7 @@ class Case:
 
     def shared(self, build: Callable[..., Built], *arguments: Any) -> Built:
         """`build(*arguments)`, made once for all the entries of this case."""
-        key = (
-            build,
-            *(one if type(one) in (int, float, str, tuple) else id(one) for one in arguments),
-        )
+        key = build, *(x if type(x) in (int, float, str, tuple) else id(x) for x in arguments)
         if key not in self._shared:
             with state.preserved_generators(self.device):  # or later entries would draw otherwise
                 self._seed(zlib.crc32(getattr(build, "__name__", "").encode()))
@@ -124,11 +117,8 @@ class Case:
             checked.flags += [memory.SAMPLED] * (not memory.is_exact(self.device))
         elif memory.is_exact(self.device):
             checked.metrics["call_bytes"] = memory.extra_peak_bytes(call(0), self.device)
-        if inspect.isfunction(function := timed.parts[0]):
-            outside = inspect.getclosurevars(function)
-            checked.flags += [UNCOPIED] * any(
-                True for _ in held([*outside.nonlocals.values(), *outside.globals.values()], 1)
-            )
+        if inspect.isfunction(parts[0]) and list(held(outside(parts[0]), depth=1)):
+            checked.flags.append(UNCOPIED)
         flops = timed.flops if isinstance(timed.flops, dict) else {_narrowest(timed): timed.flops}
         checked.workload = Workload(call, max(read, 1), written, flops) if entry.timed else None
         return checked
@@ -160,19 +150,15 @@ class Case:
             with torch.compiler.set_stance("force_eager"), Products(poison=True) as products:
                 poisoned = call()
             timed.verify(poisoned)
-            impl = ", ".join(products.names) or getattr(
-                parts[0], "__name__", type(parts[0]).__name__
-            )
-        return Checked(
-            impl, ran.emulated, metrics | {"first_call_us": round(first_call_us, 1)}
-        ), output
+            name = getattr(parts[0], "__name__", type(parts[0]).__name__)
+            impl = ", ".join(products.names) or name
+        metrics["first_call_us"] = round(first_call_us, 1)
+        return Checked(impl, ran.emulated, metrics), output
 
     def _baseline(self, output: Any) -> Any:
         if self._baseline_output is None:
             if self.name != next(iter(self._contenders)):
-                raise Skipped(
-                    "there is no expect, and the baseline gave no output to check against"
-                )
+                raise Skipped("it has no expect, and the baseline gave nothing to check against")
             if output is None:
                 raise TypeError("the function must return its output, so that it can be checked")
             self._baseline_output = deepcopy(output)
@@ -181,7 +167,7 @@ class Case:
     def _copy(self, index: int, part: Any) -> Any:
         if isinstance(part, Warm | Copies):
             return part.value if isinstance(part, Warm) else part[index]
-        if not any(True for _ in held(part)):
+        if not list(held(part)):
             return part
         make = partial(_cloned if type(part) is Tensor else deepcopy, part)
         return self._copies.setdefault(id(part), Copies(make, part))[index]

@@ -1,14 +1,16 @@
 """A checksum of a user's own code and data, which is the same in every kernel that defines it."""
 
+import dis
 import hashlib
 import inspect
 import sys
 import sysconfig
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import is_dataclass
 from functools import partial
 from pathlib import Path, PurePath
-from types import CellType, CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -18,13 +20,10 @@ from torch import Tensor, nn
 import narrowlab
 from narrowlab.nn.storage import leaves
 
-LIBRARIES = [
-    Path(narrowlab.__file__).parent,
-    *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib")),
-]
+LIBRARIES = [*narrowlab.__path__, *(sysconfig.get_paths()[name] for name in ("stdlib", "purelib"))]
 PLAIN = (str, bytes, int, float, type(None), PurePath, torch.dtype, range)
 SAMPLE = 4096  # values of a tensor
-UNSTABLE = ("__module__", "__firstlineno__", "__slotnames__")  # of a class; pickling adds the last
+UNSTABLE = ("__module__", "__firstlineno__", "__slotnames__")  # pickling adds the last to a class
 OWN = "own"
 
 
@@ -49,12 +48,8 @@ def _words(value: Any, seen: dict[int, Any]) -> Iterator[str]:
 def _is_own(value: Any) -> bool:
     if not isinstance(value, type | FunctionType):
         return False
-    module = sys.modules.get(value.__module__)
-    file = (
-        value.__code__.co_filename
-        if isinstance(value, FunctionType)
-        else getattr(module, "__file__", "")
-    )
+    file = getattr(sys.modules.get(value.__module__), "__file__", "")
+    file = value.__code__.co_filename if isinstance(value, FunctionType) else file
     is_builtin = value.__module__ in sys.stdlib_module_names
     return not (is_builtin or any(map(Path(file or "").is_relative_to, LIBRARIES)))
 
@@ -71,9 +66,7 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, CodeType):
         return [value.co_code, value.co_consts, value.co_names]
     if isinstance(value, FunctionType) and _is_own(value):
-        used = [value.__globals__.get(name) for name in _names(value.__code__)]
-        closed = [cell.cell_contents for cell in value.__closure__ or () if _is_filled(cell)]
-        return [value.__code__, value.__defaults__, value.__kwdefaults__, used, closed]
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, outside(value)]
     if isinstance(value, type):
         members = vars(value).items() if _is_own(value) else ()
         return [*value.__bases__, *(pair for pair in members if pair[0] not in UNSTABLE)]
@@ -90,13 +83,16 @@ def _parts(value: Any) -> list[Any]:
     return [inspect.getattr_static(value, name, None) and getattr(value, name) for name in wrapped]
 
 
-def _is_filled(cell: CellType) -> bool:
-    try:
-        return cell.cell_contents is not cell
-    except ValueError:
-        return False
+def outside(function: FunctionType) -> list[Any]:
+    """The values of its closure, and of the globals that it reads."""
+    values = [function.__globals__.get(name) for name in _global_names(function.__code__)]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # it is not set yet
+            values.append(cell.cell_contents)
+    return values
 
 
-def _names(code: CodeType) -> list[str]:
-    inner = (name for one in code.co_consts if isinstance(one, CodeType) for name in _names(one))
-    return [*code.co_names, *inner]
+def _global_names(code: CodeType) -> Iterator[str]:
+    yield from (one.argval for one in dis.get_instructions(code) if one.opname == "LOAD_GLOBAL")
+    for inner in (one for one in code.co_consts if isinstance(one, CodeType)):
+        yield from _global_names(inner)

@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from narrowlab.bench.parameters import ParameterError
+from narrowlab.bench.parameters.common import ParameterError
 
 EXTRAS = {
     "images": ("accelerate", "diffusers", "lpips", "skimage", "transformers"),

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -61,11 +62,11 @@ def product_flops(
     return flops | {bits: flops.get(bits, 0) + forward_flops}
 
 
-def has_twin(format: AnyFormat | None, others: list[AnyFormat]) -> bool:
-    """Whether one of `others` is `format` without its int8 backward pass."""
-    if not (isinstance(format, Scaled) and format.int8_backward):
-        return False
-    return any(one == replace(format, name=one.name, int8_backward=False) for one in others)
+def backward_twins(formats: list[AnyFormat]) -> list[str]:
+    """The names of those that differ from another of `formats` in an int8 backward pass alone."""
+    int8 = [one for one in formats if isinstance(one, Scaled) and one.int8_backward]
+    pairs = product(int8, formats)
+    return [a.name for a, b in pairs if replace(a, name=b.name, int8_backward=False) == b]
 
 
 def frozen_linear(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
@@ -240,5 +241,6 @@ class LayerCheck:
 def within(actual: Tensor, expected: Tensor, tolerance: float, what: str) -> float:
     error = relative_error(actual, expected)
     if not error <= tolerance:
-        raise Wrong(f"its {what} is {error:.3g} from its reference, and {tolerance:.3g} is allowed")
+        reason = f"its {what} is {error:.3g} from its reference, and {tolerance:.3g} is allowed"
+        raise Wrong(reason, error)
     return error

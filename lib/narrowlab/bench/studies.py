@@ -15,16 +15,21 @@ import numpy as np
 from narrowlab import cells
 from narrowlab.bench.case import Case
 from narrowlab.bench.checksum import checksum
-from narrowlab.bench.parameters import ParameterError, Parameters, WithLayers, parsing
+from narrowlab.bench.parameters import ParameterError, Parameters, parsing
 from narrowlab.bench.parameters.common import parsed
-from narrowlab.bench.runner import CaseSpec, Entry, preview, run_study
+from narrowlab.bench.parameters.layers import DEFAULT_M, with_model
+from narrowlab.bench.runner import Entry, preview, run_study
+from narrowlab.bench.runner.cases import CaseSpec
 from narrowlab.bench.runner.hosts import check_travels
 from narrowlab.bench.runner.resume import STUDY
+from narrowlab.bench.shapes import layers
 from narrowlab.results.frame import RESERVED
-from narrowlab.results.schema import CONTROL, Labels, Result
+from narrowlab.results.schema import CONTROL, Result
 from narrowlab.results.wording import suggest
 from narrowlab.views import Report
 
+SETS = ("shapes", "model")  # which give M, K and N
+Axes = dict[str, Any]
 Entries = list[Entry] | Callable[..., Iterable[Entry]]
 
 
@@ -66,12 +71,10 @@ class Study:
 
     def parameters(self, namespace: Mapping[str, Any]) -> dict[str, Any]:
         """The axes and settings among a notebook's `globals()`, to pass on to `run`."""
-        known = {*self.axes, *Parameters.model_fields, "shapes", "model"}
+        known = {*self.axes, *Parameters.model_fields, *SETS}
         return cells.given_in(namespace, known, {"model"} - self.axes.keys())
 
-    def run(
-        self, contenders: Any = (), parameters: Parameters | None = None, **given: Any
-    ) -> Report:
+    def run(self, contenders: Any = (), parameters: Any = None, **given: Any) -> Report:
         """Check and time every contender on every combination of the axes, and leave a report.
 
         `given` holds axes, each one value or a list, and settings such as `device` and `compile`.
@@ -80,9 +83,7 @@ class Study:
         """
         return run_study(*self._planned(contenders, parameters, **given))
 
-    def preview(
-        self, contenders: Any = (), parameters: Parameters | None = None, **given: Any
-    ) -> Report:
+    def preview(self, contenders: Any = (), parameters: Any = None, **given: Any) -> Report:
         """Like `run`, in this process and leaving no file: for controls that measure again."""
         return preview(*self._planned(contenders, parameters, **given))
 
@@ -90,16 +91,14 @@ class Study:
         self,
         contenders: Any,
         parameters: Parameters | None,
-        cases: Iterable[dict[str, Any]] | None = None,
+        cases: Iterable[Axes] | None = None,
         entries: Entries | None = None,
         fixed: dict[str, Any] | None = None,
         **given: Any,
     ) -> tuple[Result, Parameters, list[CaseSpec]]:
         fixed = fixed or {}
-        settings = {
-            name: given.pop(name)
-            for name in given.keys() & Parameters.model_fields.keys() - self.axes.keys()
-        }
+        names = given.keys() & Parameters.model_fields.keys() - self.axes.keys()
+        settings = {name: given.pop(name) for name in names}
         if parameters and settings:
             raise ParameterError(f"{', '.join(settings)}: with parameters, set it among them")
         parameters = parameters or Parameters.resolve(**settings)
@@ -107,41 +106,27 @@ class Study:
         if parameters.replay:
             return result, parameters, []
         named = self._named(contenders)
-        result.question, result.rival, result.baseline = (
-            self.question,
-            self.rival,
-            next(iter(named)),
-        )
-        result.control = self.control or result.baseline
+        result.question, result.rival = self.question, self.rival
+        result.baseline = next(iter(named))
+        result.control, result.parameters = self.control or result.baseline, parameters.stored()
         grid = self._grid(cases, given, parameters, fixed)
-        axes = {name: [_label(axes[name]) for axes in grid] for name in grid[0] if cases is None}
-        result.parameters = parameters.stored() | {
-            k: list(dict.fromkeys(v)) for k, v in axes.items()
-        }
+        for name in grid[0] if cases is None else ():
+            result.parameters[name] = list(dict.fromkeys(_label(axes[name]) for axes in grid))
         code = named | {name: getattr(parameters, name, None) for name in ("model", "inputs")}
         sums = {name: checksum(value) for name, value in (code | {STUDY: self.function}).items()}
         result.definitions = {name: value for name, value in sums.items() if value}
         if parameters.isolate:
             check_travels(named | {self.name: self.function})
 
-        modes: list[Labels] = [
-            {"compiled": flag} for flag in [False, True][: 1 + parameters.compile]
-        ]
-        everyone = [
-            *(Entry(name, mode) for name in named for mode in modes),
-            Entry(CONTROL, modes[0]),
-        ]
-        specs = [
-            CaseSpec(
-                {name: _label(value) for name, value in axes.items()},
-                parameters,
-                list(entries(**axes)) if callable(entries) else entries or everyone,
-                partial(
-                    Case, partial(self.function, **axes, **fixed), named, result.control, parameters
-                ),
-            )
-            for axes in grid
-        ]
+        everyone = [Entry(one, {"compiled": x}) for one in named for x in parameters.compilations]
+        everyone.append(Entry(CONTROL, {"compiled": False}))
+        specs = []
+        for axes in grid:
+            labels = {name: _label(value) for name, value in axes.items()}
+            function = partial(self.function, **axes, **fixed)
+            entered = list(entries(**axes)) if callable(entries) else entries or everyone
+            case = partial(Case, function, named, result.control, parameters)
+            specs.append(CaseSpec(labels, parameters, entered, case))
         if len({str(spec.labels) for spec in specs}) < len(specs):
             raise ParameterError("two cases have the same name; use numbers or text for the axes")
         return result, parameters, specs
@@ -158,45 +143,27 @@ class Study:
         if (base := self.baseline) is not None:
             same = (name for name, one in named.items() if one is base)
             name = next(same, str(_label(base)))
-            if (
-                isinstance(base, str)
-                and name not in named
-                and named
-                and all(map(callable, named.values()))
-            ):
-                raise ParameterError(
-                    f"baseline: no contender is named {base!r}; {suggest(base, named)}"
-                )
             if not isinstance(base, str) and named.get(name, base) is not base:
-                raise ParameterError(
-                    f"contenders: {name!r} is the baseline's name, but another object"
-                )
+                raise ParameterError(f"contenders: {name!r} is the baseline's name; use another")
+            are_callable = bool(named) and all(map(callable, named.values()))
+            if isinstance(base, str) and name not in named and are_callable:
+                raise ParameterError(f"baseline: there is no {base!r}; {suggest(base, named)}")
             named = {name: base} | named
         if not named or CONTROL in named:
             raise ParameterError(f"contenders: give at least one, and name none {CONTROL!r}")
         return named
 
-    def _grid(
-        self,
-        cases: Iterable[dict[str, Any]] | None,
-        given: dict[str, Any],
-        parameters: Parameters,
-        fixed: dict[str, Any],
-    ) -> list[dict[str, Any]]:
+    def _grid(self, cases: Any, given: Axes, parameters: Parameters, fixed: Axes) -> list[Axes]:
         given = {name: value for name, value in given.items() if value is not None}
-        sets = {
-            name: given.pop(name)
-            for name in ("shapes", "model")
-            if name in given.keys() - self.axes
-        }
+        shapes, model = (None if x in self.axes else given.pop(x, None) for x in SETS)
         for name in given:
             if not (name in self.axes or self.takes_any):
-                choices = [*self.axes, *Parameters.model_fields, "shapes", "model"]
+                choices = [*self.axes, *Parameters.model_fields, *SETS]
                 raise ParameterError(f"there is no parameter {name!r}; {suggest(name, choices)}")
-        if sets:
+        if shapes or model is not None:
             if not (sides := [name for name in "MKN" if name in self.axes or self.takes_any]):
                 raise ParameterError(f"shapes: {self.name} has no axis named M, K or N")
-            problems = WithLayers.layers_of(parameters, **sets)
+            problems = layers(with_model(shapes, model), None, DEFAULT_M[parameters.preset])
             cases = [{name: shape["MKN".index(name)] for name in sides} for shape in problems]
         values = {name: parsed(name, _values, name, value) for name, value in given.items()}
         defaults = {k: v for k, v in self.axes.items() if k not in fixed and v is not None}
@@ -210,17 +177,8 @@ class Study:
                 raise ParameterError(f"{name}: {self.name} needs it; give one value, or a list")
             if name in RESERVED:
                 raise ParameterError(f"{name}: every result has such a column; rename this axis")
-        order = [*self.axes, *values]
-        grid = [
-            dict(
-                sorted(
-                    axes.items(),
-                    key=lambda pair: order.index(pair[0]) if pair[0] in order else len(order),
-                )
-            )
-            for axes in grid
-        ]
-        return list({repr(axes): axes for axes in grid}.values())
+        ordered = [{name: one[name] for name in (*self.axes, *one) if name in one} for one in grid]
+        return list({repr(axes): axes for axes in ordered}.values())
 
 
 def _values(name: str, value: Any) -> list[Any]:

@@ -47,7 +47,7 @@ def _record(row: Row) -> dict[str, Any]:
         "series": row.series,
         **{name: getattr(row, name) for name in (*named, "artifacts", "samples_us")},
         "compiled": is_compiled,
-        "error": row.metrics.get("rel_error"),
+        "error": row.metrics.get("kernel_error" if row.status == "wrong" else "rel_error"),
         "flags": "; ".join(row.flags),
         "case": case_label(row.case),
         "mode": mode_label(row.mode),

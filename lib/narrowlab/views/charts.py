@@ -14,6 +14,7 @@ from narrowlab.views.palette import colour
 CONFIG = {"showSendToCloud": False, "displaylogo": False, "responsive": True}
 INK, GRID = "#1c2330", "#e6e9ef"
 FONT = "system-ui, -apple-system, 'Segoe UI', Roboto, sans-serif"
+DOTTED = {"color": INK, "width": 1, "dash": "dot"}
 
 Trace: TypeAlias = go.Bar | go.Scatter | go.Heatmap
 
@@ -53,19 +54,13 @@ def chart(
         plot_bgcolor="white",
     )
     figure.update_layout(**layout)
-    figure.update_layout((layouts or {}).get(owners[0], {}))
+    layouts = layouts or {}
+    figure.update_layout(layouts.get(owners[0], {}))
     if len(views) > 1:
-        buttons = [
-            {
-                "label": plain(label),
-                "method": "update",
-                "args": [
-                    {"visible": [owner == label for owner in owners]},
-                    (layouts or {}).get(label, {}),
-                ],
-            }
-            for label in views
-        ]
+        buttons = []
+        for label in views:
+            amended = [{"visible": [owner == label for owner in owners]}, layouts.get(label, {})]
+            buttons.append({"label": plain(label), "method": "update", "args": amended})
         place = {"x": 0, "xanchor": "left", "y": 1, "yanchor": "bottom", "pad": {"b": 10}}
         figure.update_layout(updatemenus=[{"buttons": buttons, "bgcolor": "white", **place}])
     return figure
@@ -75,17 +70,12 @@ def parity_line(axis: str, at: float = 1) -> list[dict[str, Any]]:
     """A dotted line where the value on `axis` is `at`."""
     other = "y" if axis == "x" else "x"
     ends = {f"{axis}0": at, f"{axis}1": at, f"{other}0": 0, f"{other}1": 1, f"{other}ref": "paper"}
-    return [{"type": "line", "line": {"color": INK, "width": 1, "dash": "dot"}, **ends}]
+    return [{"type": "line", "line": DOTTED, **ends}]
 
 
 def whiskers(values: Any, lows: Any, highs: Any) -> dict[str, Any]:
-    return {
-        "array": np.subtract(highs, values).tolist(),
-        "arrayminus": np.subtract(values, lows).tolist(),
-        "color": INK,
-        "thickness": 1,
-        "width": 2,
-    }
+    above, below = np.subtract(highs, values).tolist(), np.subtract(values, lows).tolist()
+    return {"array": above, "arrayminus": below, "color": INK, "thickness": 1, "width": 2}
 
 
 def labelled_points(points: Mapping[str, tuple[float, float]], hover: str) -> list[Trace]:

@@ -29,10 +29,8 @@ def context(result: Result) -> str:
 
 def setup(result: Result) -> list[Table]:
     facts = dict(result.environment)
-    ceilings, nested = (
-        facts.pop("ceilings", {}),
-        facts.pop("versions", {}) | facts.pop("features", {}),
-    )
+    ceilings = facts.pop("ceilings", {})
+    nested = facts.pop("versions", {}) | facts.pop("features", {})
     rows: list[list[Value]] = [
         [name.removesuffix("_bytes"), size(value) if name.endswith("_bytes") else str(value)]
         for name, value in (facts | nested).items()

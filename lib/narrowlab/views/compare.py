@@ -4,34 +4,31 @@ from collections import Counter
 from statistics import median
 from typing import Any, get_args
 
-import plotly.graph_objects as go
+import pandas as pd
 
 from narrowlab.results.comparison import Change, Comparison, Verdict, differences
+from narrowlab.results.frame import SPEEDUP, UNKNOWN
 from narrowlab.results.labels import case_label, mode_label
 from narrowlab.results.schema import Result, Row
 from narrowlab.results.wording import count
-from narrowlab.views import charts, common
-from narrowlab.views.charts import Trace, plain
+from narrowlab.views import common
+from narrowlab.views.columns import Spec, table
+from narrowlab.views.figures import dots
 from narrowlab.views.report import Page
 from narrowlab.views.sections import Section
 from narrowlab.views.tables import Column, Table, Value, percent
 
 QUESTION = "What changed between two runs?"
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
-MARKS: dict[Verdict, tuple[str, str]] = {
-    "same": ("#7b8494", "circle"),
-    "inconclusive": ("#e8a010", "circle-open"),
-    "faster": ("#12a37f", "triangle-right"),
-    "slower": ("#b3192f", "triangle-left"),
-}
 
 
 def draw(comparison: Comparison) -> Page:
     before, after = comparison.before, comparison.after
+    frame = pd.DataFrame(map(_record, _worst_first(comparison.changes)))
     sections = {
-        "changes": _changes(comparison),
+        "changes": _changes(comparison, frame),
         "differences": _differences(before, after),
-        "rows": _rows(comparison),
+        "rows": _rows(frame),
     }
     context = f"The later run of {after.study}: {common.context(after)}"
     finding, warnings = _finding(comparison), _warnings(before, after)
@@ -86,29 +83,11 @@ def _worst_first(changes: list[Change]) -> list[Change]:
     return sorted(changes, key=lambda one: (VERDICTS.index(one.verdict), one.speedup or (1, 1, 1)))
 
 
-def _changes(comparison: Comparison) -> Section:
-    timed = [change for change in comparison.changes if change.speedup]
-    names = list(dict.fromkeys(change.row.contender for change in timed))
+def _changes(comparison: Comparison, frame: pd.DataFrame) -> Section:
+    title = "Speed of the later run over the earlier, one mark a row, right is better"
     margin = 1 + comparison.threshold
-    band = {"type": "rect", "x0": 1 / margin, "x1": margin, "y0": 0, "y1": 1, "yref": "paper"}
-    figure = charts.chart(
-        "Speed of the later run over the earlier, one mark a row, right is better",
-        {"all": _marks(timed, names)},
-        height=150 + 56 * max(len(names), 3),
-        xaxis={"ticksuffix": "×"},
-        yaxis={
-            "tickvals": list(range(len(names))),
-            "ticktext": list(map(plain, names)),
-            "range": [len(names) - 0.5, -0.5],
-            "ticklabelstandoff": 8,
-            "showgrid": False,
-        },
-        shapes=[
-            band | {"fillcolor": "#f0f2f6", "line": {"width": 0}, "layer": "below"},
-            *charts.parity_line("x"),
-        ],
-        showlegend=True,
-    )
+    if figure := dots(frame, title, "speedup", by="Verdict"):
+        figure.add_vrect(1 / margin, margin, fillcolor="#f0f2f6", line_width=0, layer="below")
     text = (
         f"The band is ±{percent(comparison.threshold)}, and whiskers are 95% intervals. A row is "
         "the same if its interval lies inside the band, slower or faster if even its 99.9% "
@@ -116,31 +95,6 @@ def _changes(comparison: Comparison) -> Section:
         "the baseline moved as well, suspect the machine."
     )
     return Section("What moved", text, [figure])
-
-
-def _marks(timed: list[Change], names: list[str]) -> list[Trace]:
-    heights: dict[str, float] = {}
-    for lane, name in enumerate(names):
-        keys = [change.row.key for change in timed if change.row.contender == name]
-        heights |= {key: lane + 0.7 * ((at + 0.5) / len(keys) - 0.5) for at, key in enumerate(keys)}
-    traces: list[Trace] = []
-    for verdict, (colour, symbol) in MARKS.items():
-        chosen = [change for change in timed if change.verdict == verdict]
-        if ratios := [change.speedup for change in chosen if change.speedup]:
-            traces.append(
-                go.Scatter(
-                    name=verdict,
-                    x=[ratio.value for ratio in ratios],
-                    y=[heights[change.row.key] for change in chosen],
-                    error_x=charts.whiskers(*zip(*ratios, strict=True))
-                    | {"color": colour, "width": 0},
-                    mode="markers",
-                    marker={"color": colour, "symbol": symbol, "size": 8},
-                    hovertext=[plain(f"{_name(one.row)}: {one.speedup}") for one in chosen],
-                    hoverinfo="text",
-                )
-            )
-    return traces
 
 
 def _differing(before: Result, after: Result) -> list[tuple[str, str, str]]:
@@ -163,34 +117,29 @@ def _differences(before: Result, after: Result) -> Section:
         for run in (before, after)
     )
     rows: list[list[Value]] = [list(difference) for difference in differences(old, new)]
-    table = Table("differences", list(map(Column, ("What", "Earlier", "Later"))), rows)
+    listed = Table("differences", list(map(Column, ("What", "Earlier", "Later"))), rows)
     text = "The environment and the parameters, where they differ. Any of these may be the cause."
-    return Section("What else differs", text, [table])
+    return Section("What else differs", text, [listed])
 
 
-def _rows(comparison: Comparison) -> Section:
-    rows: list[list[Value]] = []
-    for change in _worst_first(comparison.changes):
-        pair = change.before, change.after
-        kernels = dict.fromkeys(row.impl for row in pair if row and row.impl)
-        rows.append([
-            change.verdict,
-            change.row.contender,
-            case_label(change.row.case),
-            mode_label(change.row.mode),
-            change.speedup,
-            *(median(row.samples_us) if row and row.samples_us else None for row in pair),
-            *(row.metrics.get("rel_error") if row else None for row in pair),
-            change.row.reason or " → ".join(kernels) * (len(kernels) > 1),
-        ])  # fmt: skip
-    columns = [
-        *map(Column, ("Verdict", "Contender", "Case", "Mode", "Speedup")),
-        *(Column(f"{which} µs", ",.1f") for which in ("Earlier", "Later")),
-        *(Column(f"{which} error", "percent") for which in ("Earlier", "Later")),
-        Column("Reason, or change of kernel"),
-    ]
+def _record(change: Change) -> dict[str, Any]:
+    row, pair = change.row, {"Earlier": change.before, "Later": change.after}
+    kernels = dict.fromkeys(one.impl for one in pair.values() if one and one.impl)
+    record: dict[str, Any] = {"Verdict": change.verdict, "contender": row.contender}
+    record |= {"case": case_label(row.case), "mode": mode_label(row.mode)}
+    record |= zip(SPEEDUP, change.speedup or UNKNOWN, strict=True)
+    for which, one in pair.items():
+        record[f"{which} µs"] = median(one.samples_us) if one and one.samples_us else None
+        record[f"{which} error"] = one and one.metrics.get("rel_error")
+    return record | {"reason": row.reason or " → ".join(kernels) * (len(kernels) > 1)}
+
+
+def _rows(frame: pd.DataFrame) -> Section:
+    columns: list[Spec] = ["Verdict", "contender", "case", "mode", "speedup"]
+    columns += [(name, name, ",.1f") for name in ("Earlier µs", "Later µs")]
+    columns += ["Earlier error", "Later error", ("reason", "Reason, or change of kernel")]
     text = (
         "The worst first. Broken: it now fails, is wrong, or is skipped where it ran. Missing and "
         "new rows are in one run only, and untimed ones have no samples."
     )
-    return Section("Every row", text, [Table("changes", columns, rows)])
+    return Section("Every row", text, [table(frame, *columns, unit="percent")])

@@ -75,16 +75,14 @@ def ranking(
     for view, rows, name, column in _views(frame, value, menu):
         labels, most = list(map(plain, rows.label)), max(most, len(rows))
         hatched = ["/" * is_compiled for is_compiled in rows.compiled]
-        pattern = {"shape": hatched, "fillmode": "overlay", "fgcolor": ["white"] * len(rows)}
+        white = ["white"] * len(rows)
+        pattern = {"shape": hatched, "fillmode": "overlay", "fgcolor": white, "solidity": 0.2}
         drawn = go.Bar(
             y=labels,
             x=list(rows[name]),
             orientation="h",
             error_x=_whiskers(rows, name),
-            marker={
-                "color": list(map(colour, rows.contender)),
-                "pattern": pattern | {"solidity": 0.2},
-            },
+            marker={"color": list(map(colour, rows.contender)), "pattern": pattern},
             hoverinfo="x+y",
         )
         notes = [
@@ -104,17 +102,8 @@ def ranking(
             cliponaxis=False,
         )
         views[view], layouts[view] = [drawn, beside], _x_layout(column)
-    xaxis = {"rangemode": "tozero", "showgrid": False}
-    return charts.chart(
-        title,
-        views,
-        170 + 28 * most,
-        layouts,
-        xaxis=xaxis,
-        yaxis=NAMES,
-        showlegend=False,
-        bargap=0.25,
-    )
+    layout = {"xaxis": {"rangemode": "tozero", "showgrid": False}, "yaxis": NAMES, "bargap": 0.25}
+    return charts.chart(title, views, 170 + 28 * most, layouts, showlegend=False, **layout)
 
 
 def scatter(
@@ -173,16 +162,27 @@ def lines(
     return charts.chart(title, views, 480, xaxis=_axis(column), yaxis=yaxis, showlegend=True)
 
 
-def dots(frame: pd.DataFrame, title: str, value: Values) -> go.Figure | None:
-    """A dot a row, in its contender's lane."""
+def dots(frame: pd.DataFrame, title: str, value: Values, by: str = "contender") -> go.Figure | None:
+    """A dot a row, spread over its contender's lane, with a colour for each of `by`."""
     views: dict[str, list[Trace]] = {}
-    layouts, lanes = {}, 3
-    for view, rows, name, column in _views(frame, value, None):
-        marker = {"color": list(map(colour, rows.contender)), "size": 10, "opacity": 0.6}
-        names, lanes = list(map(plain, rows.contender)), max(lanes, rows.contender.nunique())
-        views[view] = [go.Scatter(x=list(rows[name]), y=names, mode="markers", marker=marker)]
-        layouts[view] = _x_layout(column)
-    return charts.chart(title, views, 170 + 30 * lanes, layouts, yaxis=NAMES)
+    layouts, names = {}, list[str]()
+    for view, rows, name, column in _views(frame.reset_index(drop=True), value, None):
+        names = list(dict.fromkeys([*names, *rows.contender]))
+        lanes = rows.groupby("contender")
+        spread = (lanes.cumcount() + 0.5) / lanes[name].transform("size") - 0.5
+        heights = rows.contender.map(names.index) + 0.6 * spread
+        views[view], layouts[view] = [], _x_layout(column)
+        for key, group in rows.groupby(by, sort=False):
+            paint, about = colour(key), group.filter(["case", "mode"]).values
+            marks = go.Scatter(x=list(group[name]), y=list(heights[group.index]), name=plain(key))
+            marks.update(mode="markers", marker={"color": paint, "size": 8, "opacity": 0.8})
+            marks.update(hovertext=[plain("; ".join(one)) for one in about], hoverinfo="x+text")
+            if whiskers := _whiskers(group, name):
+                marks.update(error_x=whiskers | {"color": paint, "width": 0})
+            views[view].append(marks)
+    ticks = {"tickvals": list(range(len(names))), "ticktext": list(map(plain, names))}
+    yaxis, height = NAMES | ticks | {"type": "linear"}, 170 + 40 * max(len(names), 3)
+    return charts.chart(title, views, height, layouts, yaxis=yaxis, showlegend=by != "contender")
 
 
 def heatmap(
@@ -194,7 +194,8 @@ def heatmap(
         if len(rows := rows[rows[name] > 0]):
             powers, kinds = [math.log2(one) for one in rows[name]], max(kinds, rows[y].nunique())
             ticks = [min(powers) + (max(powers) - min(powers)) * step / 3 for step in range(4)]
-            bar = {"tickvals": ticks, "ticktext": [shade.show(2**tick) for tick in ticks]}
+            bar: Any = {"tickvals": ticks, "ticktext": [shade.show(2**tick) for tick in ticks]}
+            bar |= {"title_text": plain(shade.title), "thickness": 14, "outlinewidth": 0}
             tiles = go.Heatmap(
                 x=list(rows[across]),
                 y=list(map(plain, rows[y])),
@@ -203,8 +204,7 @@ def heatmap(
                 hovertemplate="%{text}<extra></extra>",
                 hoverongaps=False,
                 colorscale=SHADES,
-                colorbar=bar
-                | {"title": {"text": plain(shade.title)}, "thickness": 14, "outlinewidth": 0},
+                colorbar=bar,
                 xgap=2,
                 ygap=2,
             )

@@ -30,15 +30,11 @@ def write_index(root: Path) -> Path:
         groups[title].append(row)
     columns = list(map(Column, ("Run", "Finding", "Device", "Date")))
     titles = sorted(groups, key=lambda title: title == UNREADABLE)
-    page = (
-        templates()
-        .get_template("index.html.j2")
-        .render(
-            heading=f"{count(len(runs), 'run')}, by study, the newest first",
-            tables={title: Table("runs", columns, groups[title]) for title in titles},
-        )
+    heading = f"{count(len(runs), 'run')}, by study, the newest first"
+    tables = {title: Table("runs", columns, groups[title]) for title in titles}
+    write_text(
+        target, templates().get_template("index.html.j2").render(heading=heading, tables=tables)
     )
-    write_text(target, page)
     return target
 
 

@@ -26,9 +26,8 @@ def finding(result: Result, timed: pd.DataFrame) -> str:
     first, clock = scores[0], CLOCKS.get(scores[0].clock, "")
 
     def figures(*rows: Any) -> str:
-        speeds = "–".join(
-            dict.fromkeys(f"{end(one.speedup for one in rows):.2f}" for end in (min, max))
-        )
+        ends = (f"{end(one.speedup for one in rows):.2f}" for end in (min, max))
+        speeds = "–".join(dict.fromkeys(ends))
         errors = [one.error for one in rows if pd.notna(one.error)]
         return f"{speeds}× {base}" + (f" at {percent(max(errors))} output error" if errors else "")
 
@@ -40,9 +39,8 @@ def finding(result: Result, timed: pd.DataFrame) -> str:
         ]
         return f"The fastest {clock} depends on the case: {'; '.join(phrases)}."
     if not (faster := [one for one in scores if one.speedup_low > 1]):
-        return (
-            f"Nothing clearly beats {base} {clock}. The closest is {first.label}: {figures(first)}."
-        )
+        closest = f"The closest is {first.label}: {figures(first)}."
+        return f"Nothing clearly beats {base} {clock}. {closest}"
     verb = "is fastest"
     if len(faster) > 1 and faster[1].speedup_high >= first.speedup_low:
         verb = f"ties with {faster[1].label} for fastest"
@@ -121,16 +119,12 @@ def sections(result: Result, timed: pd.DataFrame, control: str) -> dict[str, Sec
 
     best, title = _best_of_each(means), "Output error against speedup, lower right is better"
     costs = figures.scatter(best[best.contender != base], title, "speedup", "error", menu="timing")
+    shapes = "In M×K→N, M tokens of K features become N features." * ({*"MKN"} <= {*timed})
+    chosen = "Each contender at the faster of eager and compiled."
     return {
         "speedup": Section("Speedup", text, [ranking, summary]),
-        "shapes": Section(
-            "By case",
-            "In M×K→N, M tokens of K features become N features." * ("K" in timed and "N" in timed),
-            [by_case],
-        ),
-        "tradeoff": Section(
-            "What the speed costs", "Each at the faster of eager and compiled.", [costs]
-        ),
+        "shapes": Section("By case", shapes, [by_case]),
+        "tradeoff": Section("What the speed costs", chosen, [costs]),
     }
 
 
@@ -139,18 +133,10 @@ def timings(result: Result, frame: pd.DataFrame) -> Section:
     timed = timed.assign(
         share=timed.get("floor_us", pd.NA) / timed.median_us,
         tflops=timed.get("tflops", pd.Series()).replace(0, None),
-        impl=[
-            f"{one.impl}{' (emulated)' * one.emulated}" if pd.notna(one.impl) else None
-            for one in timed.itertuples()
-        ],
+        impl=timed.impl.astype(object).fillna("") + [" (emulated)" * one for one in timed.emulated],
     )
-    columns: list[Spec] = [
-        "contender",
-        "case",
-        "mode",
-        "median_us",
-        ("floor_us", "Floor µs", ",.1f"),
-    ]
+    columns: list[Spec] = ["contender", "case", "mode", "median_us"]
+    columns += [("floor_us", "Floor µs", ",.1f")]
     columns += [("share", "Share of floor", "percent"), ("tflops", "TFLOP/s"), *ratios]
     columns += [("call_bytes", "Memory of a call", "size"), "error", "gradient_error"]
     flagged = Counter(flag for row in result.rows if row.samples_us for flag in row.flags)

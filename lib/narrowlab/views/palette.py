@@ -59,6 +59,12 @@ COLOURS = {
     "humming_int8": "#8c5a2b",
     "codebook": "#ad24a0",
     "convrotint": "#5aa2f2",
+    # The verdicts of a comparison.
+    "same": "#7b8494",
+    "inconclusive": "#e8a010",
+    "faster": "#12a37f",
+    "slower": "#b3192f",
+    # The producer study's.
     "fused": "#1d5fd6",
     "chain": "#e0521b",
     "compiled chain": "#b3192f",

@@ -53,9 +53,8 @@ class Page:
             for part in section.parts:
                 if isinstance(part, Table):
                     part.name = key
-        page = (
-            templates().get_template("page.html.j2").render(report=self, plotly_js=get_plotlyjs())
-        )
+        template = templates().get_template("page.html.j2")
+        page = template.render(report=self, plotly_js=get_plotlyjs())
         write_text(Path(path), page)
         self.path = Path(path)
         if self._button:
@@ -84,10 +83,8 @@ class Report(Page):
     """A run's page, with its rows as a DataFrame. What is added to it is kept in its result."""
 
     def __init__(self, result: Result) -> None:
-        question, context = result.question or result.study, common.context(result)
-        super().__init__(
-            result, question, "", context, common.warnings(result), common.setup(result), {}
-        )
+        about = common.context(result), common.warnings(result), common.setup(result)
+        super().__init__(result, result.question or result.study, "", *about, {})
         self.folder: Path | None = None  # of the run, if this process made it
         try:
             stored = result.sections.items()
@@ -96,10 +93,8 @@ class Report(Page):
             raise ValueError(f"the result's sections are damaged ({describe(error)})") from None
         self._frame = frame_of(result)
         self.noise = overview.noise(result, self._frame)
-        self._last = {
-            "skipped": common.not_measured(result),
-            "timings": overview.timings(result, self._frame),
-        }
+        timings = overview.timings(result, self._frame)
+        self._last = {"skipped": common.not_measured(result), "timings": timings}
         self._refresh()
 
     def frame(self) -> pd.DataFrame:
@@ -114,9 +109,8 @@ class Report(Page):
         A list matches any of its values, and `pass_` is `pass`. `columns` exist even if empty.
         """
         labels = {name.removesuffix("_"): value for name, value in labels.items()}
-        rows = self._frame.reindex(
-            columns=list(dict.fromkeys([*self._frame, *columns, *labels, "pass"]))
-        )
+        wanted = dict.fromkeys([*self._frame, *columns, *labels, "pass"])
+        rows = self._frame.reindex(columns=list(wanted))
         rows = rows[(rows.status == "ok") & (rows.contender != CONTROL)]
         for name, value in labels.items():
             rows = rows[rows[name].isin(value if isinstance(value, list) else [value])]
@@ -131,16 +125,8 @@ class Report(Page):
 
     def add(self, title: str, *parts: Any, text: str = "", key: str | None = None) -> Section:
         """Put plotly figures and DataFrames into the report, in place of any with that title."""
-        parts = tuple(
-            table(one) if isinstance(one, pd.DataFrame) else one for one in map(_flat, parts)
-        )
-        for part in parts:
-            if not isinstance(part, go.Figure | Table | Pictures | None):
-                raise TypeError(
-                    f"a report takes plotly figures and DataFrames, not {type(part).__name__}"
-                )
         key = key or re.sub(r"\s+", "-", title.strip().lower())
-        self._own[key] = section = Section(title, " ".join(text.split()), list(parts))
+        self._own[key] = section = Section(title, " ".join(text.split()), list(map(_part, parts)))
         self.result.sections[key] = section.stored()
         self._refresh()
         return replace(section, shows_title=True)
@@ -181,10 +167,12 @@ class Report(Page):
         self.folder = folder
 
 
-def _flat(part: Any) -> Any:
-    """A DataFrame's named index, as from a pivot, becomes columns."""
-    is_indexed = isinstance(part, pd.DataFrame) and any(part.index.names)
-    return part.reset_index() if is_indexed else part
+def _part(given: Any) -> Part | None:
+    if isinstance(given, pd.DataFrame):  # a named index, as from a pivot, becomes columns
+        return table(given.reset_index() if any(given.index.names) else given)
+    if not isinstance(given, go.Figure | Table | Pictures | None):
+        raise TypeError(f"a report takes plotly figures and DataFrames, not {type(given).__name__}")
+    return given
 
 
 def draw(result: Result) -> Report:

@@ -116,17 +116,10 @@ class Table:
     @property
     def downloads(self) -> list[tuple[str, str, str]]:
         """The label, file name and data URL of each. Excel needs the BOM to read UTF-8."""
+        kinds = ("CSV", "csv", "\ufeff" + self.csv()), ("Markdown", "md", self.markdown())
         return [
-            (
-                "CSV",
-                f"{self.name}.csv",
-                "data:text/csv;charset=utf-8," + quote("\ufeff" + self.csv()),
-            ),
-            (
-                "Markdown",
-                f"{self.name}.md",
-                "data:text/markdown;charset=utf-8," + quote(self.markdown()),
-            ),
+            (label, f"{self.name}.{end}", f"data:text/{label.lower()};charset=utf-8,{quote(text)}")
+            for label, end, text in kinds
         ]
 
 

@@ -17,17 +17,7 @@ from narrowlab.bench.pipelines.sampler import Sampler
 from narrowlab.bench.runner import Checked
 
 RESOLUTION = 512  # a backward pass through the denoiser has to fit
-SHARED = (
-    "device",
-    "dtype",
-    "seed",
-    "images",
-    "steps",
-    "resolution",
-    "guidance",
-    "convolutions",
-    "cluster",
-)
+SHARED = "device dtype seed images steps resolution guidance convolutions cluster"
 
 
 class Denoising(Task):
@@ -68,7 +58,7 @@ def prepare(parameters: Parameters) -> preflight.Setup:
     if len(prompts := parameters.lines()) == 1:
         raise ParameterError("inputs: give two prompts or more, since half of them are held out")
     settings = PipelineParameters.resolve(
-        **{name: getattr(parameters, name) for name in SHARED},
+        **{name: getattr(parameters, name) for name in SHARED.split()},
         model=parameters.model,
         prompts=prompts or None,
         formats="bf16",

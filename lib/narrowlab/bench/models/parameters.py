@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from narrowlab.bench import parameters
 from narrowlab.bench.models import texts
 from narrowlab.bench.models.budget import Budget, budgets
-from narrowlab.bench.models.skeleton import folder_of
+from narrowlab.bench.models.skeleton import folder_of, name_of
 from narrowlab.bench.parameters import Flag, ParameterError, Positive, parsing
 from narrowlab.bench.parameters.fields import Count
 from narrowlab.results.layerwise import RECIPE
@@ -134,13 +134,12 @@ class Parameters(parameters.WithFormats):
     def stored(self) -> dict[str, Any]:
         """A user's text stays out, like their paths; its checksum tells two runs apart."""
         if self.module is not None:
-            return super().stored() | {"model": type(self.module).__name__, "inputs": "a batch"}
+            return super().stored() | {"model": name_of(self.model), "inputs": "a batch"}
         inputs = "the default"
         if lines := self.lines():
             file, checksum = texts.file_in(self.inputs), zlib.crc32("\n".join(lines).encode())
             inputs = f"{file.name if file else 'text'}, CRC {checksum:08x}"
-        model = self.folder.name if self.folder else self.model
-        return super().stored() | {"model": model, "inputs": inputs}
+        return super().stored() | {"model": name_of(self.model), "inputs": inputs}
 
     def _natural_dtype(self) -> str:
         """A module's own. Otherwise 16 bits, but not on a CPU, where they are often very slow."""

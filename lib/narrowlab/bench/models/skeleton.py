@@ -1,5 +1,6 @@
 """A named model's layers without its weights, from its configuration alone."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 
 from narrowlab.bench.extras import require
-from narrowlab.bench.parameters import ParameterError
+from narrowlab.bench.parameters.common import ParameterError
 from narrowlab.nn.dense import is_linear, shape_of
 from narrowlab.results.wording import describe
 
@@ -20,6 +21,13 @@ def folder_of(model: str) -> Path | None:
     """Where a named model is, unless it is on the Hub."""
     path = Path(model).expanduser()
     return path.resolve() if path.is_dir() else None
+
+
+def name_of(model: Any) -> str | None:
+    """As a result stores it: a folder by its own name, since reports travel."""
+    if not isinstance(model, str | os.PathLike):
+        return None if model is None else type(model).__name__
+    return folder.name if (folder := folder_of(str(model))) else str(model)
 
 
 def skeleton_of(model: str, dtype: torch.dtype = torch.float32) -> nn.Module:
@@ -57,11 +65,8 @@ def model_class(config: Any) -> Any:
 def linear_shapes(model: nn.Module) -> list[tuple[int, int]]:
     """Each distinct K×N. A head that is tied to the embedding stays dense, and is left out."""
     tables = {id(one.weight) for one in model.modules() if isinstance(one, nn.Embedding)}
-    linears = [
-        one
-        for one in model.modules()
-        if is_linear(one) and id(one._parameters.get("weight")) not in tables
-    ]
+    linears = [one for one in model.modules() if is_linear(one)]
+    linears = [one for one in linears if id(one._parameters.get("weight")) not in tables]
     if not linears:
         raise ParameterError("model: it has no linear layer")
     return list(dict.fromkeys((k, n) for n, k in map(shape_of, linears)))
@@ -79,19 +84,31 @@ def is_pipeline(model: str) -> bool:
 
 
 @contextmanager
-def explained(model: str) -> Iterator[None]:
-    from huggingface_hub import errors
-
+def explained(model: str, way_out: str = "") -> Iterator[None]:
+    """Turns whatever keeps a model from being read into a message that says what to do."""
     try:
         yield
     except ParameterError:
         raise
-    except errors.GatedRepoError:
-        trouble = "is gated; accept its terms on the Hub and run `hf auth login`"
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        trouble = "is neither a folder nor a model on the Hub; check the name"
     except Exception as error:
-        trouble = f"cannot be {'read' if folder_of(model) else 'downloaded'} ({describe(error)})"
-    else:
-        return
-    raise ParameterError(f"model: {model} {trouble}") from None
+        raise ParameterError(f"model: {model} {_trouble(model, error, way_out)}") from None
+
+
+def _trouble(model: str, error: Exception, way_out: str) -> str:
+    from huggingface_hub import errors
+
+    if folder_of(model) and isinstance(error, FileNotFoundError) and error.filename:
+        return f"has no {Path(error.filename).name}; give the folder that save_pretrained wrote"
+    if folder_of(model):
+        return f"is damaged ({describe(error)}); save or download it again"
+    cause: Any = error
+    while cause and not isinstance(cause, errors.HfHubHTTPError):
+        cause = cause.__cause__
+    if isinstance(cause, errors.GatedRepoError):
+        return f"is gated; accept its terms on the Hub and run `hf auth login`{way_out}"
+    if isinstance(cause, errors.RemoteEntryNotFoundError) and way_out:
+        return f"is not a diffusers pipeline, which would have a {PIPELINE_INDEX}; name one that is"
+    if isinstance(cause or error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return f"is neither a folder nor a model on the Hub; check the name{way_out}"
+    reason = f"HTTP {cause.response.status_code}" if cause else describe(error)
+    return f"cannot be downloaded ({reason}){way_out}"

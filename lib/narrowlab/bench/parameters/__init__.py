@@ -6,11 +6,5 @@ from narrowlab.bench.parameters.formats import WithFormats
 from narrowlab.bench.parameters.layers import WithLayers
 
 __all__ = [
-    "Flag",
-    "ParameterError",
-    "Parameters",
-    "Positive",
-    "Seconds",
-    "WithFormats",
-    "WithLayers",
-]
+    "Flag", "ParameterError", "Parameters", "Positive", "Seconds", "WithFormats", "WithLayers",
+]  # fmt: skip

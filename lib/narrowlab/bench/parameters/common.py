@@ -43,10 +43,7 @@ _dtype = parsing.choice(
 class Parameters(BaseModel):
     """None, or leaving a parameter out, takes its value from the preset."""
 
-    PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
-        "full": {"iterations": 30},
-        "smoke": {"iterations": 10},
-    }
+    PRESETS: ClassVar[dict[str, Any]] = {"full": {"iterations": 30}, "smoke": {"iterations": 10}}
     IF_LISTED: ClassVar[tuple[str, ...]] = ()  # which a released notebook may use as variables
     REPLACES: ClassVar[dict[str, tuple[str, ...]]] = {}  # the presets that a given one sets aside
     UNUSED: ClassVar[tuple[str, ...]] = ()  # which this study refuses
@@ -160,6 +157,11 @@ class Parameters(BaseModel):
         return BASELINES[self.dtype]
 
     @property
+    def compilations(self) -> list[bool]:
+        """The values of `compiled` that modes take."""
+        return [False, True] if self.compile else [False]
+
+    @property
     def torch_device(self) -> torch.device:
         return torch.device(self.device)
 
@@ -169,9 +171,8 @@ class Parameters(BaseModel):
 
     def stored(self) -> dict[str, Any]:
         """What goes into the result file. Paths and addresses stay out, since reports travel."""
-        return self.model_dump(
-            mode="json", exclude={"out", "replay", "resume", "cluster", *self.UNUSED}
-        )
+        left_out = {"out", "replay", "resume", "cluster", *self.UNUSED}
+        return self.model_dump(mode="json", exclude=left_out)
 
     def __repr__(self) -> str:
         shown = {"replay": str(self.replay)} if self.replay else self.stored()

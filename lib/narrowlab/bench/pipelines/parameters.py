@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BeforeValidator
 
 from narrowlab.bench import parameters
-from narrowlab.bench.models.skeleton import folder_of
+from narrowlab.bench.models.skeleton import folder_of, name_of
 from narrowlab.bench.parameters import Flag, ParameterError, Positive, parsing
 from narrowlab.bench.parameters.fields import Count
 
@@ -99,4 +99,4 @@ class Parameters(parameters.WithFormats):
         return folder_of(self.model)
 
     def stored(self) -> dict[str, Any]:
-        return super().stored() | ({"model": self.folder.name} if self.folder else {})
+        return super().stored() | {"model": name_of(self.model)}

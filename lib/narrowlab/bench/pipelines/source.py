@@ -2,8 +2,6 @@
 
 import json
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +12,11 @@ from huggingface_hub import errors
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
+from narrowlab.bench.models.skeleton import PIPELINE_INDEX, explained
 from narrowlab.bench.parameters import ParameterError
-from narrowlab.results.wording import describe
 
-INDEX = "model_index.json"
 DENOISERS = ("transformer", "unet")
-WAY_OUT = "give a folder that holds it, or set weights=random to measure speed and memory alone"
+WAY_OUT = "; give a folder that holds it, or set weights=random for speed and memory alone"
 
 
 class Source:
@@ -27,8 +24,8 @@ class Source:
 
     def __init__(self, model: str, folder: Path | None) -> None:
         self.model, self.folder = model, folder
-        with self._explained():
-            self.index = self._config(INDEX)
+        with explained(self.model, WAY_OUT):
+            self.index = self._config(PIPELINE_INDEX)
             self.pipeline_class = self._class(self.index["_class_name"])
             names = [name for name in DENOISERS if self.index.get(name, [None])[0]]
             if not names:
@@ -37,7 +34,7 @@ class Source:
 
     def skeleton(self) -> nn.Module:
         """The denoiser, on the meta device."""
-        with self._explained(), torch.device("meta"):
+        with explained(self.model, WAY_OUT), torch.device("meta"):
             try:
                 config = self._config(f"{self.denoiser}/config.json")
             except (FileNotFoundError, errors.EntryNotFoundError):  # the oldest have no subfolders
@@ -46,7 +43,7 @@ class Source:
 
     def fetch(self) -> Path:
         """The pipeline's folder, downloaded if need be."""
-        with self._explained():
+        with explained(self.model, WAY_OUT):
             self.folder = self.folder or Path(diffusers.DiffusionPipeline.download(self.model))
         return self.folder
 
@@ -78,33 +75,6 @@ class Source:
                 f"model: {self.model} needs {name}, which diffusers {version} lacks"
             )
         return getattr(diffusers, name)
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except ParameterError:
-            raise
-        except Exception as error:
-            raise ParameterError(f"model: {self.model} {self._trouble(error)}") from None
-
-    def _trouble(self, error: Exception) -> str:
-        if self.folder and isinstance(error, FileNotFoundError):
-            missing = Path(error.filename).name
-            return f"has no {missing}; give the folder that a pipeline's save_pretrained wrote"
-        if self.folder:
-            return f"is damaged ({describe(error)}); save or download it again"
-        cause: Any = error
-        while cause and not isinstance(cause, errors.HfHubHTTPError):
-            cause = cause.__cause__
-        if isinstance(cause, errors.GatedRepoError):
-            return f"is gated; accept its terms on the Hub and run `hf auth login`, or {WAY_OUT}"
-        if isinstance(cause, errors.RemoteEntryNotFoundError):
-            return f"is not a diffusers pipeline, which would have a {INDEX}; name one that is"
-        if isinstance(cause or error, errors.RepositoryNotFoundError | errors.HFValidationError):
-            return f"is neither a folder nor a model on the Hub; check the name, or {WAY_OUT}"
-        reason = f"HTTP {cause.response.status_code}" if cause else describe(error)
-        return f"cannot be downloaded ({reason}); {WAY_OUT}"
 
 
 def _weights_in(file: Path) -> int:

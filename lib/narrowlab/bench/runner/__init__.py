@@ -9,15 +9,7 @@ import torch
 
 from narrowlab.bench.environment import now
 from narrowlab.bench.parameters import ParameterError, Parameters
-from narrowlab.bench.runner.cases import (
-    CaseSpec,
-    Checked,
-    Entry,
-    Skipped,
-    Stopwatch,
-    Workload,
-    Wrong,
-)
+from narrowlab.bench.runner.cases import CaseSpec, Checked, Entry, Skipped, Stopwatch, Wrong
 from narrowlab.bench.runner.jobs import Measure, Survey
 from narrowlab.bench.runner.resume import carry_over
 from narrowlab.bench.runner.sweep import Sweep
@@ -26,19 +18,7 @@ from narrowlab.results.schema import Result, Row
 from narrowlab.results.wording import count
 from narrowlab.views.report import Report, draw
 
-__all__ = [
-    "CaseSpec",
-    "Checked",
-    "Entry",
-    "Skipped",
-    "Stopwatch",
-    "Workload",
-    "Wrong",
-    "keep",
-    "preview",
-    "replayed",
-    "run_study",
-]
+__all__ = ["Checked", "Entry", "Skipped", "Stopwatch", "Wrong", "preview", "run_study"]
 
 
 class Interrupted(KeyboardInterrupt):

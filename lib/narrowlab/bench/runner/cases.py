@@ -1,5 +1,6 @@
 """What a study hands to the runner."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -14,7 +15,11 @@ class Skipped(Exception):
 
 
 class Wrong(Exception):
-    """The contender disagrees with its reference."""
+    """The contender disagrees with its reference, by a relative `error` if that is known."""
+
+    def __init__(self, reason: str, error: float = math.nan) -> None:
+        super().__init__(reason)
+        self.metrics = {"kernel_error": error} if math.isfinite(error) else {}
 
 
 @dataclass(frozen=True)

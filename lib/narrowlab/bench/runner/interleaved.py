@@ -162,11 +162,13 @@ class InterleavedTimer:
         else:
             traceback.print_exception(error)
             reason = describe(cause)
+        metrics = cause.metrics if isinstance(cause, Wrong) else {}
         for row in rows:
             self.timed.pop(row.key, None)
             blank = {"case": row.case, "contender": row.contender, "mode": row.mode}
             row.status = status
-            self.send(Row.model_validate(blank | {"status": status, "reason": reason}))
+            outcome = {"status": status, "reason": reason, "metrics": metrics}
+            self.send(Row.model_validate(blank | outcome))
 
     def _summarize(self, row: Row, flops: dict[int, float], moved: int) -> None:
         median, floor = statistics.median(row.samples_us), floor_us(self.ceilings, flops, moved)
