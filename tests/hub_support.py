@@ -47,7 +47,7 @@ def run_flux(model, device="cpu"):
     image, text = (torch.randn(1, rows, 64, generator=generator) for rows in (16, 4))
     positions = torch.arange(48.0).view(16, 3), torch.zeros(4, 3)
     inputs = image, text, text[:, 0], torch.ones(1), *positions
-    return model(*(one.to(device) for one in inputs)).sample
+    return model(*(one.to(device, model.dtype) for one in inputs)).sample
 
 
 def flux_pipeline(transformer):
@@ -55,3 +55,36 @@ def flux_pipeline(transformer):
 
     absent = dict.fromkeys(("vae", "text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2"))
     return FluxPipeline(FlowMatchEulerDiscreteScheduler(), transformer=transformer, **absent)
+
+
+def t5():
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    sizes = {"d_model": 64, "d_ff": 96, "d_kv": 32, "num_layers": 1, "num_heads": 2}
+    config = T5Config(**sizes, vocab_size=48, decoder_start_token_id=0)
+    return T5ForConditionalGeneration(config).eval()
+
+
+def gpt2_with_head():
+    from transformers import GPT2LMHeadModel
+
+    return GPT2LMHeadModel(gpt2().config).eval()
+
+
+MODELS = {
+    "llama": llama,
+    "tied": lambda: llama(tie_word_embeddings=True),
+    "gpt2": gpt2_with_head,
+    "t5": t5,
+    "flux": flux,
+}
+
+
+@torch.no_grad()
+def run(model, device="cpu"):
+    """The output of any of `MODELS`."""
+    if "Flux" in type(model).__name__:
+        return run_flux.__wrapped__(model, device)
+    ids = IDS.to(device)
+    options = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+    return model(ids, use_cache=False, **options).logits

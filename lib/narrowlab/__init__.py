@@ -7,6 +7,7 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from narrowlab.integrations import registration
 from narrowlab.moved import MovedModules
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ _MODULES = {
 }
 
 sys.meta_path.insert(0, MovedModules())
+registration.register()
 
 
 def __getattr__(name: str) -> Any:

@@ -215,11 +215,10 @@ class TestFusedProjections:
 class TestPretrained:
     @pytest.mark.parametrize("format", ["convrot8", "w4a16", "qint8"])
     @pytest.mark.parametrize("make", [llama, flux])
-    def test_saving_works_and_loading_refuses(self, make, format, tmp_path):
+    def test_its_file_is_the_state_dict(self, make, format, tmp_path):
         model = nl.quantize(make(), format)
         model.save_pretrained(tmp_path)
-        with pytest.raises(ValueError, match=r"nl\.save and nl\.load"):
-            type(model).from_pretrained(tmp_path)
+        assert same_state(type(model).from_pretrained(tmp_path), model)
         other = nl.quantize(make(), format)
         other.load_state_dict(load_file(next(tmp_path.glob("*.safetensors"))))
         assert same_state(other, model)
@@ -244,8 +243,7 @@ class TestPretrained:
         dense = make()
         run = run_flux if make is flux else lambda model: model(IDS).last_hidden_state
         model = quantized(dense, format)
-        if format != "int8":  # whose tensors safetensors cannot hold
-            model.save_pretrained(tmp_path)
+        model.save_pretrained(tmp_path)
         assert nl.dequantize(model) is model and repr(model) == repr(dense)
         assert b"narrowlab" not in pickle.dumps(model)
         model.save_pretrained(tmp_path)

@@ -16,8 +16,9 @@ from narrowlab.formats.base import Format, Shape
 from narrowlab.formats.custom import Custom
 from narrowlab.formats.libraries import is_library_weight
 from narrowlab.formats.registry import BF16, resolve
-from narrowlab.nn.convolution import QuantConv2d, has_matrix, matrix_of
-from narrowlab.nn.dense import is_linear, shape_of, weight_of, why_not_plain
+from narrowlab.nn.dense import is_conv1d, is_linear, shape_of, weight_of, why_not_plain
+from narrowlab.nn.embedding import owner_class
+from narrowlab.nn.owner import MatrixOwner, matrix_of
 from narrowlab.nn.quantized import encode
 from narrowlab.nn.storage import is_sharded, leaves, storage_id
 from narrowlab.results.wording import suggest
@@ -40,6 +41,7 @@ class Step:
     format: Format | None = None
     reason: str | None = None
     expected: bool = False  # the caller asked for this skip, or can be assumed to know of it
+    tied_to: nn.Module | None = None  # an earlier step's layer, whose tensors it will share
 
     @property
     def is_done(self) -> bool:
@@ -61,12 +63,15 @@ def plan(
     min_features: int = 0,
     *,
     convolutions: bool = False,
+    embeddings: bool = False,
     formats: Iterable[Any] = (),
 ) -> "pandas.DataFrame":
     """What `quantize` would do with the same arguments, one row a weight. Changes nothing."""
     import pandas
 
-    planner = Planner(model, format, include, exclude, min_features, convolutions, formats)
+    planner = Planner(
+        model, format, include, exclude, min_features, convolutions, formats, embeddings
+    )
     columns = ["layer", "shape", "status", "format", "reason", "bytes_before", "bytes_after"]
     rows = [
         (
@@ -92,6 +97,8 @@ def expect_module(model: object) -> None:
 
 
 class Planner:
+    home = torch.device("cpu")  # where the weights that are on the meta device will be
+
     def __init__(
         self,
         model: nn.Module,
@@ -101,6 +108,7 @@ class Planner:
         min_features: int,
         convolutions: bool = False,
         formats: Iterable[Any] = (),
+        embeddings: bool = False,
     ) -> None:
         expect_module(model)
         if not isinstance(min_features, int) or min_features < 0:
@@ -109,7 +117,7 @@ class Planner:
         self.by_pattern: dict[str, Format] = {}
         if recipe := as_recipe(format):
             modules = model.named_modules(remove_duplicate=False)
-            layers = [name for name, one in modules if is_linear(one) or isinstance(one, nn.Conv2d)]
+            layers = [name for name, one in modules if is_linear(one) or owner_class(one)]
             self.by_name = recipe.formats_for(layers, formats)
         else:
             given = format if isinstance(format, Mapping) else {"*": format}
@@ -117,6 +125,7 @@ class Planner:
         self.include = ["*"] if include is None else as_list(include, "include")
         self.exclude = as_list(exclude, "exclude")
         self.min_features, self.convolutions = min_features, convolutions
+        self.embeddings = embeddings
         self.names: dict[nn.Module, list[str]] = defaultdict(list)
         for name, module in model.named_modules(remove_duplicate=False):
             self.names[module].append(name)
@@ -124,7 +133,7 @@ class Planner:
         for module in self.names:
             for _, parameter in _parameters(module):
                 self.owners[_identity(parameter)].append(module)
-        self.filters = {one.matrix for one in self.names if isinstance(one, QuantConv2d)}
+        self.filters = {one.matrix for one in self.names if isinstance(one, MatrixOwner)}
         self.adapters = {
             part
             for module in self.names
@@ -136,14 +145,12 @@ class Planner:
     def steps(self) -> list[Step]:
         self._warn_of_idle_patterns()
         steps: list[Step] = []
-        for module, names in self.names.items():
-            is_named = any(name in self.by_name for name in names)
-            if isinstance(module, QuantConv2d):
-                steps += [self._step(module)] if self.convolutions or is_named else []
-            elif has_matrix(module, self.convolutions or is_named):
+        for module in self.names:
+            if self._is_considered(module):
                 steps += [] if module in self.filters else [self._step(module)]
             else:
                 steps += self._other_weights(module)
+        self._settle_ties({step.module: step for step in steps})
         return steps
 
     def convertible(self) -> list[Step]:
@@ -151,9 +158,33 @@ class Planner:
         wanted = [step for step in self.steps() if step.reason in (None, KEPT)]
         return [step for step in wanted if not self._why_impossible(step.module, BF16)]
 
+    def _is_considered(self, module: nn.Module) -> bool:
+        if owner_class(module) is None:
+            return is_linear(module)
+        is_asked_for = self.convolutions if isinstance(module, nn.Conv2d) else self.embeddings
+        return is_asked_for or any(name in self.by_name for name in self.names[module])
+
+    def _sharers(self, layer: nn.Module) -> list[nn.Module]:
+        return self.owners[_identity(layer.get_parameter("weight"))]
+
+    def _settle_ties(self, steps: dict[nn.Module, Step]) -> None:
+        """The layers that share an embedding's weight take one format together, or none."""
+        wanted = {layer: step for layer, step in steps.items() if step.format and not step.reason}
+        for layer, step in wanted.items():
+            sharers = self._sharers(layer)
+            for other in sharers:
+                theirs = wanted.get(other)
+                is_alike = theirs and (theirs.format, theirs.shape) == (step.format, step.shape)
+                if other is not layer and (not is_alike or is_conv1d(other) or is_conv1d(layer)):
+                    name = self.names[other][0]
+                    step.reason = f"its weight is tied to {name}, which does not take this format"
+                    step.bytes_after = step.bytes_before
+            if not step.reason and sharers[0] is not layer:
+                step.tied_to, step.bytes_before, step.bytes_after = sharers[0], 0, 0
+
     def _step(self, layer: nn.Module) -> Step:
         names = self.names[layer]
-        holder = layer.matrix if isinstance(layer, QuantConv2d) else layer
+        holder = layer.matrix if isinstance(layer, MatrixOwner) else layer
         own = [*_parameters(holder), *holder.named_buffers(recurse=False)]
         size = sum(leaf.nbytes for key, tensor in own if key != "bias" for leaf in leaves(tensor))
         lazy = isinstance(layer._parameters.get("weight"), nn.parameter.UninitializedParameter)
@@ -209,10 +240,17 @@ class Planner:
         weight = weight_of(layer)
         if not weight.is_floating_point() or weight.element_size() < 2:
             return f"its weight is {weight.dtype}"
-        sharers = self.owners[_identity(layer.get_parameter("weight"))]
-        if others := [self.names[owner][0] for owner in sharers if owner is not layer]:
-            return f"its weight is tied to {others[0]}"
-        reason = format.why_unavailable(_real_device(weight), weight.dtype)
+        sharers = self._sharers(layer)
+        tables = [one for one in sharers if isinstance(one, nn.Embedding)]
+        others = [self.names[owner][0] for owner in sharers if owner is not layer]
+        if others and not any(map(self._is_considered, tables)):
+            hint = "; embeddings=True converts both" if tables else ""
+            return f"its weight is tied to {others[0]}{hint}"
+        if layer in tables and not format.layout(format.padded(shape_of(layer))):
+            return f"{format.name} cannot decode single rows"
+        reason = format.why_unavailable(
+            self.home if weight.is_meta else weight.device, weight.dtype
+        )
         return reason or format.why_not(format.padded(shape_of(layer)))
 
     def _size(self, layer: nn.Module, format: Format) -> int:
@@ -235,6 +273,8 @@ class Planner:
                 reason = f"a {weight.ndim}-D weight of {kind}, which is not a linear layer"
                 if isinstance(module, nn.Conv2d):
                     reason += "; convolutions=True converts it"
+                elif isinstance(module, nn.Embedding):
+                    reason += "; embeddings=True converts it"
                 expected = not (experts and wanted)
                 yield Step(name, module, tuple(weight.shape), size, size, None, reason, expected)
 
@@ -255,10 +295,6 @@ def _parameters(module: nn.Module) -> list[tuple[str, Tensor]]:
 def _identity(parameter: Tensor) -> int:
     """Equal for tied weights, and not for neighbours in one flat buffer."""
     return hash((storage_id(parameter), parameter.storage_offset()))
-
-
-def _real_device(weight: Tensor) -> torch.device:
-    return torch.device("cpu") if weight.is_meta else weight.device
 
 
 def declared_bytes(format: Format, shape: Shape) -> int | None:

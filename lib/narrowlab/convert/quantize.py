@@ -4,19 +4,22 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from pkgutil import resolve_name
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
+import torch
 from torch import nn
 
 from narrowlab.convert.patterns import Patterns
 from narrowlab.convert.planning import Planner, Step, expect_module
-from narrowlab.formats.base import Format
+from narrowlab.formats.base import Format, Tensors
 from narrowlab.formats.libraries import Library
-from narrowlab.nn.convolution import QuantConv2d, filter_matrix, matrix_of
 from narrowlab.nn.decoded import make_dense
 from narrowlab.nn.dense import shape_of, weight_of
+from narrowlab.nn.embedding import owner_class
+from narrowlab.nn.joinable import siblings
 from narrowlab.nn.library import LibraryLinear
 from narrowlab.nn.linear import QuantLinear
+from narrowlab.nn.owner import matrix_of, rows_as_linear
 from narrowlab.nn.quantized import encode, is_finite
 from narrowlab.results.wording import few
 
@@ -31,6 +34,7 @@ def quantize(
     min_features: int = 0,
     *,
     convolutions: bool = False,
+    embeddings: bool = False,
     formats: Iterable[Any] = (),
 ) -> Model:
     """Convert the linear layers of `model` in place, freeze them, and return it.
@@ -39,26 +43,47 @@ def quantize(
     recipe; `formats` are the objects for any of your own that the recipe names. `include` and
     `exclude` are glob patterns over the components of layer names. Layers with fewer than
     `min_features` inputs or outputs stay as they are. With `convolutions`, the weights of
-    `nn.Conv2d` are stored in the format too, and decoded on each call. `plan` shows the outcome
-    beforehand. Layers that already have their format are left alone.
+    `nn.Conv2d` are stored in the format too, and decoded on each call. With `embeddings`, so are
+    those of `nn.Embedding`, which a tied head then shares. `plan` shows the outcome beforehand.
+    Layers that already have their format are left alone.
     """
-    steps = Planner(model, format, include, exclude, min_features, convolutions, formats).steps()
-    chosen = [(step, step.format) for step in steps if step.format and not step.reason]
-    if not chosen and not any(step.is_done for step in steps):
-        raise ValueError(f"no layer can be converted: {_by_reason(steps) or 'there is none'}")
-    for step, _ in chosen:
-        _check_weight(step)
-    for done, (step, its_format) in enumerate(chosen):
+    wanted = include, exclude, min_features, convolutions
+    steps = Planner(model, format, *wanted, formats, embeddings).steps()
+    chosen = to_convert(steps)
+    for step in chosen:
+        check_weight(step)
+    for done, step in enumerate(chosen):
         try:
-            convert_layer(step.module, its_format)
+            carry_out(step)
         except BaseException as error:
             error.add_note(f"while converting {step.label}; {done} layers before it are converted")
             adapt(model)
             raise
     adapt(model)
-    if surprises := [step for step in steps if step.reason and not step.expected]:
-        warnings.warn(f"left unquantized: {_by_reason(surprises)}", stacklevel=2)
+    warn_of_skips(steps)
     return model
+
+
+def to_convert(steps: list[Step]) -> list[Step]:
+    chosen = [step for step in steps if step.format and not step.reason]
+    if not chosen and not any(step.is_done for step in steps):
+        raise ValueError(f"no layer can be converted: {_by_reason(steps) or 'there is none'}")
+    return chosen
+
+
+def warn_of_skips(steps: list[Step]) -> None:
+    if surprises := [step for step in steps if step.reason and not step.expected]:
+        warnings.warn(f"left unquantized: {_by_reason(surprises)}", stacklevel=3)
+
+
+def carry_out(step: Step, sliced: bool = False) -> None:
+    assert step.format is not None
+    if step.tied_to is None:
+        joined = len(siblings(step.name.removesuffix(".base_layer"))) > 1  # PEFT's name for it
+        tensors = encode(step.format, weight_of(step.module), joined, sliced)
+        install(step.module, step.format, tensors)
+    else:
+        share(step.module, step.tied_to)
 
 
 def dequantize(model: Model) -> Model:
@@ -84,18 +109,29 @@ def adapt(model: nn.Module) -> None:
 
 
 def convert_layer(layer: nn.Module, format: Format) -> None:
-    if isinstance(layer, nn.Conv2d):
-        convert_layer(matrix := filter_matrix(layer), format)
-        QuantConv2d.adopt(layer, matrix)
-    else:
-        kind, weight = (
-            LibraryLinear if isinstance(format, Library) else QuantLinear,
-            weight_of(layer),
-        )
-        kind.adopt(layer, format, encode(format, weight), shape_of(layer), weight.dtype)
+    install(layer, format, encode(format, weight_of(layer)))
 
 
-def _check_weight(step: Step) -> None:
+def install(
+    layer: nn.Module, format: Format, tensors: Tensors, dtype: torch.dtype | None = None
+) -> None:
+    """Make `layer` one that holds `tensors`. It decodes to `dtype`, by default its weight's."""
+    owner, matrix = owner_class(layer), matrix_of(layer)
+    target = matrix or (rows_as_linear(layer) if owner else layer)
+    kind = LibraryLinear if isinstance(format, Library) else QuantLinear
+    kind.adopt(target, format, tensors, shape_of(target), dtype or weight_of(target).dtype)
+    if owner and not matrix:
+        owner.adopt(layer, target)
+
+
+def share(layer: nn.Module, source: nn.Module) -> None:
+    """Tie the weight of `layer` to that of `source`, which is in one of our formats."""
+    theirs: Any = matrix_of(source)
+    install(layer, theirs.format, theirs.tensors, theirs.float_dtype)
+    cast(QuantLinear, matrix_of(layer)).tie(theirs)
+
+
+def check_weight(step: Step) -> None:
     weight = weight_of(step.module)
     if weight.is_meta:
         raise ValueError(

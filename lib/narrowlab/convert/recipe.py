@@ -37,7 +37,7 @@ class Recipe(BaseModel):
         write_text(path, json.dumps(fields, indent=2, ensure_ascii=False) + "\n")
 
     def formats_for(self, names: Collection[str], custom: Iterable[Any]) -> dict[str, Format]:
-        """By layer, for a model whose linear layers and convolutions have these `names`."""
+        """By layer, for a model whose layers have these `names`."""
         if missing := [name for name in self.layers if name not in names]:
             raise ValueError(
                 f"{self._label} is for another model: this one has no layer "

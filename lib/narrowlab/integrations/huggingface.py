@@ -1,27 +1,25 @@
 """The methods of transformers' and diffusers' models that would misread quantized layers."""
 
-import json
-import os
 import sys
 from collections import OrderedDict
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from narrowlab.convert.quantize import dequantize
 from narrowlab.integrations import peft, projections
 from narrowlab.integrations.override import override
+from narrowlab.integrations.pretrained.saving import save_pretrained
+from narrowlab.integrations.pretrained.settings import Method, is_ours
+from narrowlab.integrations.pretrained.ties import retie
 from narrowlab.nn.library import LibraryLinear
+from narrowlab.nn.owner import quantized_layers, tied_layers
 from narrowlab.nn.quantized import Quantized
 from narrowlab.nn.stored import placeholder
-from narrowlab.results.atomic import write_text
 
-REFUSAL = "narrowlab (from_pretrained cannot read its quantized layers; use nl.save and nl.load)"
-# Each library stops at its entry in config.json and shows the text, with or without narrowlab.
-# transformers would only warn of an unknown `quant_method`.
-TRANSFORMERS_ENTRY = {"transformers_weights": REFUSAL}
-DIFFUSERS_ENTRY = {"quantization_config": {"quant_method": REFUSAL}}
+ENTRY = "quantization_config"
+MARKS = "hf_quantizer", "quantization_method", "is_quantized"  # that `from_pretrained` leaves
 
 
 def adapt(model: nn.Module) -> None:
@@ -30,15 +28,37 @@ def adapt(model: nn.Module) -> None:
     projections.adapt(model)
     for module in model.modules():
         if _is_diffusers(module):
-            config = vars(module).get("_internal_dict", {})
-            if DIFFUSERS_ENTRY.items() <= config.items():  # a skeleton made from a saved config
-                kept = {key: config[key] for key in config if key not in DIFFUSERS_ENTRY}
-                vars(module)["_internal_dict"] = type(config)(kept)
             override(module, _holds(module, LibraryLinear), state_dict=_state_dict)
-        elif not _is(module, "transformers.modeling_utils", "PreTrainedModel"):
+        elif _is(module, "transformers.modeling_utils", "PreTrainedModel"):
+            retie(module)
+        else:
             continue
         wanted = _holds(module, Quantized)
-        override(module, wanted, num_parameters=_num_parameters, save_pretrained=_save_pretrained)
+        override(module, wanted, num_parameters=_num_parameters, save_pretrained=save_pretrained)
+        override(module, wanted, dequantize=_dequantize)
+    if not _holds(model, Quantized):
+        for module in model.modules():
+            _forget(module)
+
+
+def _forget(model: Any) -> None:
+    """Make it a model that was never quantized, to the libraries."""
+    if vars(model).get("quantization_method") == Method.NARROWLAB:
+        for name in MARKS:
+            vars(model).pop(name, None)
+    if _is_diffusers(model) and is_ours(vars(model).get("_internal_dict", {}).get(ENTRY)):
+        config = model._internal_dict
+        vars(model)["_internal_dict"] = type(config)({k: config[k] for k in config if k != ENTRY})
+    elif _is(model, "transformers.modeling_utils", "PreTrainedModel"):
+        fields = vars(model.config)
+        if is_ours(fields.get(ENTRY)) or ENTRY not in fields:
+            for name in (ENTRY, "_is_quantized"):
+                fields.pop(name, None)
+
+
+def _dequantize(model: Any, dtype: torch.dtype | None = None) -> Any:
+    dequantize(model)
+    return model if dtype is None else model.to(dtype)
 
 
 def _is(module: nn.Module, home: str, kind: str) -> bool:
@@ -53,28 +73,18 @@ def _holds(model: nn.Module, kind: type) -> bool:
     return any(isinstance(module, kind) for module in model.modules())
 
 
-def _num_parameters(model: Any, only_trainable: bool = False, *args: Any, **kwargs: Any) -> int:
+def _num_parameters(
+    model: Any, only_trainable: bool = False, exclude_embeddings: bool = False
+) -> int:
     """Of the dense model: neither two codes a byte nor their scales change how many there are."""
-    count = type(model).num_parameters(model, only_trainable, *args, **kwargs)
-    for layer in model.modules():
-        if isinstance(layer, Quantized) and not only_trainable:
-            held = sum(tensor.numel() for tensor in layer.tensors.values())
-            count += layer.out_features * layer.in_features - held
+    count = type(model).num_parameters(model, only_trainable, exclude_embeddings)
+    layers = {} if only_trainable else quantized_layers(model)
+    for name in layers.keys() - tied_layers(layers):
+        layer = layers[name]
+        count -= sum(tensor.numel() for tensor in layer.tensors.values())
+        if not (exclude_embeddings and isinstance(model.get_submodule(name), nn.Embedding)):
+            count += layer.out_features * layer.in_features
     return count
-
-
-def _save_pretrained(
-    model: Any, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any
-) -> Any:
-    file = Path(save_directory, "config.json")
-    before = file.stat().st_mtime_ns if file.exists() else None
-    result = type(model).save_pretrained(model, save_directory, *args, **kwargs)
-    is_first = not (torch.distributed.is_initialized() and torch.distributed.get_rank())
-    is_written = file.exists() and file.stat().st_mtime_ns != before  # not for adapters alone
-    if is_first and is_written and _holds(model, Quantized):
-        entry = DIFFUSERS_ENTRY if _is_diffusers(model) else TRANSFORMERS_ENTRY
-        write_text(file, json.dumps(json.loads(file.read_bytes()) | entry, indent=2) + "\n")
-    return result
 
 
 class _StateDict(OrderedDict[str, Any]):

@@ -14,10 +14,10 @@ from narrowlab.formats.base import Tensors
 from narrowlab.formats.libraries import is_library_weight
 from narrowlab.integrations import projections
 from narrowlab.integrations.override import override
-from narrowlab.nn.convolution import matrix_of
 from narrowlab.nn.decoded import dense_stand_in, make_dense
 from narrowlab.nn.dense import is_conv1d, weight_of
 from narrowlab.nn.library import LibraryLinear
+from narrowlab.nn.owner import matrix_of
 from narrowlab.nn.quantized import Quantized, Rounding, is_finite
 from narrowlab.results.wording import few
 

@@ -26,6 +26,9 @@ class QLinear(LibraryLinear, quanto.QLinear):  # type: ignore[misc]
         weight = self.weight
         if "_hf_hook" in self.__dict__:
             weight = weight.to(input.device)
+        is_packed_mm = input.is_cpu and (self.format.name, input.dtype) == ("qint8", torch.bfloat16)
+        if is_packed_mm and self.in_features % 16:  # for which quanto's choice of kernel segfaults
+            weight = weight.dequantize()
         # quanto 0.2.7 adds the bias as a second step too, but forgets to in its FP8 CUDA path.
         y = functional.linear(input, weight)
         return y if self.bias is None else y + self.bias

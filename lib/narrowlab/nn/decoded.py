@@ -6,20 +6,32 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from narrowlab.nn.convolution import MATRIX, QuantConv2d, matrix_of
 from narrowlab.nn.dense import is_conv1d_class, swap_class
+from narrowlab.nn.owner import MATRIX, MatrixOwner, matrix_of, quantized_layers, tied_layers
 
-OWN_ATTRIBUTES = ("format", "float_dtype", "input_format", "dense_class", "_names", "_shape")
+OWN_ATTRIBUTES = (
+    "format",
+    "float_dtype",
+    "input_format",
+    "dense_class",
+    "_names",
+    "_shape",
+    "_by_row",
+)
 
 
-def make_dense(layer: Any) -> None:
-    """Give each quantized layer in `layer` its old class and its decoded weight, frozen."""
-    if matrix_of(layer) is None:
-        for child in layer.children():
-            make_dense(child)
-        return
-    weight, kind = _weight(layer, None), layer.dense_class
-    if isinstance(layer, QuantConv2d):
+def make_dense(model: nn.Module) -> None:
+    """Give each quantized layer in `model` its old class and its decoded weight, frozen."""
+    matrices = quantized_layers(model)
+    ties = tied_layers(matrices)
+    for name in matrices:
+        tied = model.get_submodule(ties[name]).get_parameter("weight") if name in ties else None
+        _make_dense(model.get_submodule(name), tied)
+
+
+def _make_dense(layer: Any, tied: nn.Parameter | None) -> None:
+    weight, kind = _weight(layer, None) if tied is None else tied, layer.dense_class
+    if isinstance(layer, MatrixOwner):
         del layer._modules[MATRIX]
     else:
         layer.drop_tensors()
@@ -27,13 +39,16 @@ def make_dense(layer: Any) -> None:
     for name in OWN_ATTRIBUTES:
         vars(layer).pop(name, None)
     weight = weight.T.contiguous() if is_conv1d_class(kind) else weight
-    layer._parameters = {"weight": nn.Parameter(weight, False)} | layer._parameters
+    layer._parameters = {
+        "weight": nn.Parameter(weight, False) if tied is None else tied
+    } | layer._parameters
 
 
 def dense_stand_in(layer: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
     """A plain layer with a copy of the decoded weight and the very bias, for code to work on."""
     stand_in = copy(layer)
-    stand_in.__class__ = nn.Conv2d if isinstance(layer, nn.Conv2d) else nn.Linear
+    kinds = nn.Conv2d, nn.Embedding, nn.Linear
+    stand_in.__class__ = next(kind for kind in kinds if isinstance(layer, kind))
     weight = nn.Parameter(_weight(layer, dtype), requires_grad=False)
     stand_in._parameters = {"weight": weight, "bias": layer._parameters.get("bias")}
     return stand_in
@@ -44,4 +59,4 @@ def _weight(layer: nn.Module, dtype: torch.dtype | None) -> Tensor:
     assert matrix is not None
     with torch.inference_mode(False), torch.no_grad():
         rows = matrix.decode(dtype).contiguous()
-    return rows.view(layer.filter_shape) if isinstance(layer, QuantConv2d) else rows
+    return rows.view(layer.weight_shape) if isinstance(layer, MatrixOwner) else rows

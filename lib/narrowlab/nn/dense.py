@@ -1,4 +1,4 @@
-"""The modules whose weight is a matrix: `nn.Linear`, GPT-2's `Conv1D`, and `nn.Conv2d`."""
+"""The modules whose weight is a matrix: `nn.Linear`, GPT-2's `Conv1D`, convolutions, embeddings."""
 
 from typing import cast
 
@@ -35,6 +35,10 @@ def shape_of(layer: nn.Module) -> Shape:
 
 def why_not_plain(layer: nn.Module) -> str | None:
     """What `layer` does beyond its product and bias, and would stop doing if it were converted."""
+    if isinstance(layer, nn.Embedding):  # which keeps its forward
+        if layer.max_norm is not None:
+            return "its max_norm changes the weight on each call"
+        return None if "weight" in layer._parameters else "its weight is computed, not stored"
     forward = vars(layer).get("_old_forward") or layer.forward
     plain = nn.Conv2d if isinstance(layer, nn.Conv2d) else nn.Linear
     kind, function = type(layer), getattr(forward, "__func__", None)

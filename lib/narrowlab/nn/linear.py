@@ -1,6 +1,6 @@
 """The one layer class that serves all our formats."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import torch
@@ -11,6 +11,7 @@ from narrowlab.formats.base import Format, Shape, Tensors
 from narrowlab.nn import function, stored
 from narrowlab.nn.dense import is_conv1d_class
 from narrowlab.nn.quantized import Quantized, encode, is_finite
+from narrowlab.nn.rows import take_rows
 from narrowlab.nn.weight import DecodedWeight
 from narrowlab.ops.quantize.activations import Activations
 
@@ -63,6 +64,11 @@ class QuantLinear(Quantized):
             tensors = {key: hook.weights_map[self._names[key]].to(self.device) for key in tensors}
         held = function.decode(self.format, tensors, self._shape, dtype or self.float_dtype)
         return held[:, : self.in_features].contiguous()
+
+    def tie(self, source: "QuantLinear") -> None:
+        """Hold the very parameters of `source`, which has the same format and shape."""
+        for name in self._names.values():
+            self._parameters[name] = source._parameters[name]
 
     def drop_tensors(self) -> None:
         for name in (*self._names.values(), stored.FLOAT_LIKE):
@@ -153,7 +159,15 @@ class PaddedLinear(QuantLinear):
 
 
 class Filters(QuantLinear):
-    """A convolution's weight. It is decoded by a call, which is when offloading hooks fetch it."""
+    """Another module's weight. It is decoded by a call, which is when offloading hooks fetch it."""
 
-    def forward(self) -> Tensor:  # type: ignore[override]
-        return self.decode()
+    def forward(self, ids: Tensor | None = None, by_row: Iterable[str] = ()) -> Tensor:  # type: ignore[override]
+        """All the rows, or those that the 1-D `ids` name; `by_row` are the format's `row_keys`."""
+        if ids is None:
+            return self.decode()
+        n, k = self._shape
+        if not ids.shape[0]:
+            return ids.new_empty((0, self.in_features), dtype=self.float_dtype)
+        rows = take_rows(self.format, self.tensors, by_row, n, ids)
+        held = function.decode(self.format, rows, (ids.shape[0], k), self.float_dtype)
+        return held[:, : self.in_features].contiguous()

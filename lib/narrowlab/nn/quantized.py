@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from narrowlab.formats.base import Format, Shape, Tensors
+from narrowlab.nn import joinable, slices
 from narrowlab.nn.dense import swap_class
 from narrowlab.nn.storage import is_sharded
 from narrowlab.nn.weight import DecodedWeight
@@ -20,12 +21,18 @@ def is_finite(weight: Tensor) -> bool:
     return all(bool(bound.isfinite()) for bound in torch.aminmax(weight.detach()))
 
 
-def encode(format: Format, weight: Tensor) -> Tensors:
-    """Pad and quantize, whatever mode the caller is in, into tensors that any mode can use."""
+def encode(format: Format, weight: Tensor, joined: bool = False, sliced: bool = False) -> Tensors:
+    """Pad and quantize, whatever mode the caller is in, into tensors that any mode can use.
+
+    `joined` says that a server would join this weight with others. `sliced` saves memory.
+    """
     n, k = weight.shape
     with torch.inference_mode(False), torch.no_grad(), without_autocast(weight.device):
         zeros = format.padded((n, k))[1] - k
-        return format.quantize(functional.pad(weight, (0, zeros)) if zeros else weight.detach())
+        weight = functional.pad(weight, (0, zeros)) if zeros else weight.detach()
+        if joinable.has_tensor_scale(format) and (joined or sliced):
+            return joinable.quantize(weight, joined, 2 * slices.count(weight) if sliced else 4)
+        return slices.quantize(format, weight) if sliced else format.quantize(weight)
 
 
 def expect_weight(weight: Any, shape: tuple[int, ...]) -> Tensor:
@@ -149,7 +156,7 @@ class Quantized(nn.Linear):
             )
 
     def encode(self, weight: Tensor) -> Tensors:
-        return encode(self.format, weight)
+        return encode(self.format, weight, joinable.is_joinable(self.format, self.tensors))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

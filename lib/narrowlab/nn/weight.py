@@ -26,6 +26,7 @@ class DecodedWeight(Tensor):
 
     read: Callable[[], Tensor]
     write: Callable[[Tensor], None]
+    _is_hf_initialized = True  # or `from_pretrained` would fill it with random values
 
     def __new__(
         cls,

@@ -35,14 +35,22 @@ def encode(x: Tensor, *, search: bool = False) -> tuple[Tensor, Tensor]:
     return nibbles[..., 0::2] | (nibbles[..., 1::2] << 4), scales.squeeze(-1)
 
 
-def encode_weight(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def encode_weight(
+    weight: Tensor, slices: int = 4, power_of_two: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
     """Packed codes, searched block scales, and the (1,) tensor scale of an (N, K) float weight.
 
-    Rows go a quarter at a time, which bounds the fp32 copies that the search holds.
+    Rows go in `slices`, which bounds the fp32 copies that the search holds. With `power_of_two`,
+    the tensor scale is rounded up to one.
     """
     scale = row_scales(torch.stack(weight.aminmax()).float()[None], LIMIT)
-    scale = recovery.tensor_scale(weight.reshape(-1, BLOCK), scale, lambda x: decode(*encode(x)))
-    pieces = [encode(rows.float() / scale, search=True) for rows in weight.chunk(4)]
+    if power_of_two:
+        scale = (scale.cpu() / torch.frexp(scale.cpu()).mantissa).to(weight.device)
+    else:
+        scale = recovery.tensor_scale(
+            weight.reshape(-1, BLOCK), scale, lambda x: decode(*encode(x))
+        )
+    pieces = [encode(rows.float() / scale, search=True) for rows in weight.chunk(slices)]
     codes, block_scales = (torch.cat(parts) for parts in zip(*pieces, strict=True))
     return codes, block_scales, scale
 

@@ -1,14 +1,14 @@
 """What a checkpoint holds, whatever the layout of its file."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
 
 from narrowlab.formats.base import Format, Shape, Tensors
 from narrowlab.formats.libraries import is_library_weight
-from narrowlab.nn.convolution import QuantConv2d
 from narrowlab.nn.linear import QuantLinear
+from narrowlab.nn.owner import MatrixOwner, tied_layers
 from narrowlab.nn.storage import is_sharded, storage_id
 from narrowlab.nn.stored import FLOAT_LIKE
 
@@ -19,7 +19,8 @@ class Layer:
     shape: Shape
     dtype: torch.dtype  # of the decoded weight
     tensors: Tensors
-    is_convolution: bool = False  # it holds the filters of the Conv2d that owns it
+    is_owned: bool = False  # it holds the rows of the convolution or embedding that owns it
+    tied_to: str | None = None  # the earlier layer whose tensors these are
 
 
 @dataclass
@@ -41,6 +42,15 @@ def plain_tensors(module: nn.Module) -> Tensors:
         for name in (*module._names.values(), FLOAT_LIKE):
             own.pop(name, None)
     return {name: tensor for name, tensor in own.items() if tensor is not None}
+
+
+def documented_tensors(layer: QuantLinear) -> Tensors:
+    """Its stored tensors, in the dtypes of its format's layout."""
+    tensors = layer.tensors
+    for key, slot in (layer.format.layout(layer._shape) or {}).items():
+        if tensors[key].dtype == torch.float32 and slot.dtype in (torch.bfloat16, torch.float16):
+            tensors[key] = tensors[key].to(slot.dtype)  # PEFT's preparation widened it
+    return tensors
 
 
 def gather(model: nn.Module) -> Contents:
@@ -65,7 +75,8 @@ def gather(model: nn.Module) -> Contents:
         storages.add(storage_id(tensor))
         return tensor.detach().to("cpu", copy=shared).contiguous()
 
-    filters = {module.matrix for module in model.modules() if isinstance(module, QuantConv2d)}
+    filters = {module.matrix for module in model.modules() if isinstance(module, MatrixOwner)}
+    ties = tied_layers({n: one for n, one in model.named_modules() if isinstance(one, QuantLinear)})
     for path, module in model.named_modules():
         if type(module).get_extra_state is not nn.Module.get_extra_state:
             raise ValueError(f"cannot save {path or 'the model'}: it has state beyond its tensors")
@@ -74,12 +85,13 @@ def gather(model: nn.Module) -> Contents:
                 f"cannot save {path}: its adapter is merged but still there; "
                 "call nl.merge_lora, or unmerge it, before saving"
             )
-        if isinstance(module, QuantLinear):
-            tensors = {key: detach(path, tensor) for key, tensor in module.tensors.items()}
+        if path in ties:
+            first_layer = contents.layers[ties[path]]
+            is_owned = module in filters
+            contents.layers[path] = replace(first_layer, is_owned=is_owned, tied_to=ties[path])
+        elif isinstance(module, QuantLinear):
+            tensors = {key: detach(path, one) for key, one in documented_tensors(module).items()}
             shape = module.out_features, module.in_features
-            for key, slot in (module.format.layout(module._shape) or {}).items():
-                if (tensors[key].dtype, slot.dtype) == (torch.float32, torch.bfloat16):
-                    tensors[key] = tensors[key].bfloat16()  # PEFT's preparation widened it
             contents.layers[path] = Layer(
                 module.format, shape, module.float_dtype, tensors, module in filters
             )

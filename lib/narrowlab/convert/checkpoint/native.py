@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -11,7 +12,7 @@ from narrowlab.convert.checkpoint.contents import Contents, Layer, join
 from narrowlab.formats.base import Format, Tensors
 from narrowlab.formats.libraries import Library
 from narrowlab.formats.registry import resolve
-from narrowlab.nn.convolution import MATRIX
+from narrowlab.nn.owner import MATRIX
 from narrowlab.nn.stored import placeholder
 from narrowlab.results.wording import first_problem
 
@@ -24,6 +25,7 @@ class LayerEntry(BaseModel):
     shape: tuple[PositiveInt, PositiveInt]
     dtype: Literal["bfloat16", "float16", "float32", "float64"]
     tensors: list[str]
+    tied_to: str | None = None  # the earlier layer under whose name they are stored
 
 
 class Header(BaseModel):
@@ -36,20 +38,22 @@ def write(contents: Contents, model: object = None) -> tuple[Tensors, dict[str, 
     tensors, entries = dict(contents.plain), {}
     for path, layer in contents.layers.items():
         stem = join(path, layer.format.prefix)
-        tensors |= {stem + key: tensor for key, tensor in layer.tensors.items()}
+        if layer.tied_to is None:
+            tensors |= {stem + key: tensor for key, tensor in layer.tensors.items()}
         # So that another loader refuses the file, instead of leaving a random weight.
-        dense = path.rpartition(".")[0] if layer.is_convolution else path
+        dense = path.rpartition(".")[0] if layer.is_owned else path
         tensors[join(dense, "weight")] = placeholder(layer.shape[1:], layer.dtype)
         entries[path] = {
             "format": layer.format.name,
             "shape": layer.shape,
             "dtype": str(layer.dtype).removeprefix("torch."),
             "tensors": list(layer.tensors),
+            "tied_to": layer.tied_to,
         }
     header = Header.model_validate(
         {"version": VERSION, "layers": entries, "aliases": contents.aliases}
     )
-    return tensors, {HEADER_KEY: header.model_dump_json()}
+    return tensors, {HEADER_KEY: header.model_dump_json(exclude_none=True)}
 
 
 def read(tensors: Tensors, metadata: dict[str, str], custom: Mapping[str, Format]) -> Contents:
@@ -58,11 +62,14 @@ def read(tensors: Tensors, metadata: dict[str, str], custom: Mapping[str, Format
     for path, entry in header.layers.items():
         format = _format(entry.format, custom)
         stem = join(path, format.prefix)
-        if absent := [stem + key for key in entry.tensors if stem + key not in tensors]:
-            raise ValueError(f"it lacks the tensor {absent[0]}")
         for weight in (join(path, "weight"), path.removesuffix(MATRIX) + "weight"):
             if weight in tensors and not tensors[weight].numel():  # a placeholder
                 del tensors[weight]
+        if entry.tied_to in contents.layers:
+            contents.layers[path] = replace(contents.layers[entry.tied_to], tied_to=entry.tied_to)
+            continue
+        if absent := [stem + key for key in entry.tensors if stem + key not in tensors]:
+            raise ValueError(f"it lacks the tensor {absent[0]}")
         stored = {key: tensors.pop(stem + key) for key in entry.tensors}
         contents.layers[path] = Layer(format, entry.shape, getattr(torch, entry.dtype), stored)
     return contents

@@ -4,12 +4,14 @@ import torch
 from torch import Tensor, nn
 
 from narrowlab.convert.checkpoint.contents import Contents, Layer, join, plain_tensors
+from narrowlab.convert.quantize import install, share
 from narrowlab.formats.base import Slot
 from narrowlab.formats.scaled import Scaled
-from narrowlab.nn.convolution import MATRIX, QuantConv2d, filter_matrix
 from narrowlab.nn.dense import is_linear, shape_of, weight_of, why_not_plain
+from narrowlab.nn.embedding import owner_class
 from narrowlab.nn.library import LibraryLinear
 from narrowlab.nn.linear import QuantLinear
+from narrowlab.nn.owner import MATRIX, MatrixOwner, matrix_of
 from narrowlab.nn.storage import is_sharded
 from narrowlab.results.wording import few
 
@@ -35,16 +37,16 @@ def linear_at(skeleton: nn.Module, path: str) -> nn.Module:
     return module
 
 
-def _dense_convolution_over(skeleton: nn.Module, path: str) -> nn.Conv2d | None:
-    """The Conv2d that would own the layer at `path`, were it quantized."""
+def _owner_of(skeleton: nn.Module, path: str) -> nn.Module | None:
+    """The convolution or embedding that owns the layer at `path`, or would if it were quantized."""
     owner, _, name = path.rpartition(".")
     try:
         module = skeleton.get_submodule(owner)
     except AttributeError:
         return None
-    if name != MATRIX or not isinstance(module, nn.Conv2d) or isinstance(module, QuantConv2d):
+    if name != MATRIX or owner_class(module) is None:
         return None
-    if reason := why_not_plain(module):
+    if not isinstance(module, MatrixOwner) and (reason := why_not_plain(module)):
         raise ValueError(f"layer {owner!r} cannot be quantized in this model: {reason}")
     return module
 
@@ -55,15 +57,14 @@ class Restoration:
     def __init__(self, skeleton: nn.Module, contents: Contents) -> None:
         _check_skeleton(skeleton)
         self.layers: dict[nn.Module, Layer] = {}
-        self.convolutions: dict[nn.Module, nn.Module] = {}  # each with its future matrix
+        self.modules: dict[str, nn.Module] = {}
         for path, layer in contents.layers.items():
-            if convolution := _dense_convolution_over(skeleton, path):
-                module = self.convolutions.setdefault(convolution, filter_matrix(convolution))
-            else:
-                module = linear_at(skeleton, path)
-            _check_layer(path, layer, module)
-            device = _home(weight_of(module))
-            layer.tensors = {key: tensor.to(device) for key, tensor in layer.tensors.items()}
+            module = self.modules[path] = _owner_of(skeleton, path) or linear_at(skeleton, path)
+            holder = matrix_of(module) or module
+            check_layer(path, layer, holder)
+            if layer.tied_to is None:
+                device = _home(weight_of(holder))
+                layer.tensors = {key: tensor.to(device) for key, tensor in layer.tensors.items()}
             self.layers[module] = layer
         self.assignments = self._match(skeleton, contents)
 
@@ -71,9 +72,10 @@ class Restoration:
         for module, key, tensor in self.assignments:
             setattr(module, key, tensor)
         for module, layer in self.layers.items():
-            QuantLinear.adopt(module, layer.format, layer.tensors, layer.shape, layer.dtype)
-        for convolution, matrix in self.convolutions.items():
-            QuantConv2d.adopt(convolution, matrix)
+            if layer.tied_to is None:
+                install(module, layer.format, layer.tensors, layer.dtype)
+            else:
+                share(module, self.modules[layer.tied_to])
 
     def _match(
         self, skeleton: nn.Module, contents: Contents
@@ -82,7 +84,7 @@ class Restoration:
             join(path, key): (module, key, tensor)
             for path, module in skeleton.named_modules()
             for key, tensor in plain_tensors(module).items()
-            if not (key == "weight" and (module in self.layers or module in self.convolutions))
+            if not (key == "weight" and module in self.layers)
         }
         if extra := sorted(set(contents.plain) - set(wanted)):
             raise ValueError(f"it is for another model: this one has no {few(extra)}{ORDER}")
@@ -126,7 +128,7 @@ def _home(tensor: Tensor) -> torch.device:
     return torch.device("cpu") if tensor.is_meta else tensor.device
 
 
-def _check_layer(path: str, layer: Layer, module: nn.Module) -> None:
+def check_layer(path: str, layer: Layer, module: nn.Module) -> None:
     if layer.shape != shape_of(module):
         shapes = f"{layer.shape} there and {shape_of(module)} here"
         raise ValueError(f"it is for another model: layer {path!r} is {shapes}")

@@ -7,7 +7,8 @@ import torch
 from pydantic import BaseModel, ValidationError, model_validator
 from torch import Tensor, nn
 
-from narrowlab.convert.checkpoint.contents import Contents, Layer, join, plain_tensors
+from narrowlab.convert.checkpoint.contents import Contents, Layer, join
+from narrowlab.convert.checkpoint.foreign import Entries, take_plain, wanted_tensors
 from narrowlab.convert.checkpoint.restore import linear_at
 from narrowlab.formats import codecs
 from narrowlab.formats.base import Shape, Tensors
@@ -56,11 +57,7 @@ class Marker(BaseModel):
 
 
 def read(tensors: Tensors, metadata: dict[str, str], skeleton: nn.Module) -> Contents:
-    wanted = {
-        join(path, key): tensor
-        for path, module in skeleton.named_modules()
-        for key, tensor in plain_tensors(module).items()
-    }
+    wanted = wanted_tensors(skeleton)
     prefix = "" if any(name.startswith(MODEL_PREFIX) for name in wanted) else MODEL_PREFIX
     tensors = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
     contents = Contents()
@@ -72,7 +69,7 @@ def read(tensors: Tensors, metadata: dict[str, str], skeleton: nn.Module) -> Con
         shape = sum(sizes), widths[0]
         try:
             marker = Marker.model_validate(fields)
-            stored = _take_tensors(marker, _Entries(tensors, path), shape)
+            stored = _take_tensors(marker, Entries(tensors, path), shape)
         except ValidationError as error:
             raise ValueError(
                 f"layer {path!r} is marked {fields} ({first_problem(error)})"
@@ -84,11 +81,7 @@ def read(tensors: Tensors, metadata: dict[str, str], skeleton: nn.Module) -> Con
             contents.layers[ours] = rows.take(layer, index)
     if not contents.layers:
         raise ValueError("it has no quantized layer, in narrowlab's layout or in ComfyUI's")
-    contents.plain = {
-        name: tensor.to(wanted[name].dtype) if name in wanted else tensor
-        for name, tensor in _renamed(tensors, names, wanted).items()
-    }
-    _tie(contents, wanted)
+    take_plain(contents, _renamed(tensors, names, wanted), wanted)
     return contents
 
 
@@ -145,38 +138,7 @@ def _take_markers(tensors: Tensors, metadata: dict[str, str], prefix: str) -> di
     return markers
 
 
-class _Entries:
-    """One layer's tensors, each checked as it is taken out of the file's."""
-
-    def __init__(self, tensors: Tensors, path: str) -> None:
-        self.tensors, self.path = tensors, path
-
-    def __contains__(self, key: str) -> bool:
-        return join(self.path, key) in self.tensors
-
-    def take(self, key: str) -> Tensor:
-        if key not in self:
-            raise ValueError(f"it lacks the tensor {join(self.path, key)}")
-        return self.tensors.pop(join(self.path, key))
-
-    def codes(self, key: str, shape: Shape, dtype: torch.dtype) -> Tensor:
-        tensor = self.take(key)
-        if tensor.dtype not in (dtype, torch.uint8) or tensor.shape != shape:
-            raise ValueError(
-                f"it is damaged or for another model: {join(self.path, key)} should be {dtype} "
-                f"of shape {shape}, not {tensor.dtype} of shape {tuple(tensor.shape)}"
-            )
-        return tensor.view(torch.uint8)
-
-    def floats(self, key: str, count: int) -> Tensor:
-        """`count` fp32 values; a scalar is repeated."""
-        tensor = self.take(key).float().flatten()
-        if len(tensor) not in (1, count):
-            raise ValueError(f"{join(self.path, key)} has {len(tensor)} values instead of {count}")
-        return tensor.expand(count).contiguous()
-
-
-def _take_tensors(marker: Marker, entries: _Entries, shape: Shape) -> Tensors:
+def _take_tensors(marker: Marker, entries: Entries, shape: Shape) -> Tensors:
     n, k = shape
     if marker.format == "nvfp4":
         codes = entries.codes("weight", (n + -n % 16, (k + -k % 16) // 2), torch.uint8)[:n]
@@ -207,14 +169,3 @@ def _offset_nibbles(packed: Tensor, path: str) -> Tensor:
     if bool((nibbles == 8).any()):
         raise ValueError(f"layer {path!r} holds the code −8, outside convrot_w4a4's grid of ±7")
     return codecs.PackedRows(4).pack((nibbles << 4).view(torch.int8) >> 4)
-
-
-def _tie(contents: Contents, wanted: Tensors) -> None:
-    """Weights that the skeleton ties stay tied, whether the file has one copy or equal ones."""
-    holder: dict[int, str] = {}
-    for name in sorted(wanted, key=lambda name: name not in contents.plain):
-        first = holder.setdefault(id(wanted[name]), name)
-        if first != name and first in contents.plain:
-            own = contents.plain.get(name, contents.plain[first])
-            if torch.equal(own, contents.plain[first]):
-                contents.aliases[name] = first

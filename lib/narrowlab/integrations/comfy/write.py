@@ -96,8 +96,11 @@ def _naming(path: str) -> Iterator[None]:
 def _exportable(path: str, layer: Layer) -> Layer:
     """In a `Scaled` format or in bf16."""
     with _naming(path):
-        if layer.is_convolution:
-            raise ValueError("it has no quantized convolutions; quantize without convolutions=True")
+        if layer.is_owned:
+            raise ValueError(
+                "it has no quantized convolutions or embeddings; "
+                "quantize without convolutions=True and embeddings=True"
+            )
         is_grouped = isinstance(layer.format, WeightOnly) and layer.format.group
         if is_grouped or not isinstance(layer.format, Scaled | WeightOnly | Bfloat16):
             raise ValueError(f"it has no counterpart of {layer.format.name}")

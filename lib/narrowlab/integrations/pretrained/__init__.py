@@ -1,0 +1,1 @@
+"""What the backends for transformers and diffusers share. docs/huggingface.md describes them."""
