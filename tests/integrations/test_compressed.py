@@ -1,5 +1,6 @@
 """compressed-tensors folders, against that library and transformers."""
 
+import copy
 import json
 import os
 import subprocess
@@ -12,7 +13,10 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
+    CLIPVisionConfig,
     LlamaConfig,
+    LlavaConfig,
+    LlavaForConditionalGeneration,
 )
 
 import narrowlab as nl
@@ -131,7 +135,7 @@ def test_a_tied_table_is_written_decoded(tmp_path):
     [
         (dense, "convrot8", r"no counterpart of convrot8; the nearest is convrot8\+rotation=1"),
         (dense, "codebook4", "no counterpart of codebook4; the nearest is int4g64"),
-        (dense, "qint8", "no counterpart of qint8; the nearest is w8a16"),
+        (dense, "int8", "no counterpart of int8; the nearest is convrot8"),
         (dense, {"*": "w4a16", "v_proj": "w8a16"}, "one format.*k_proj is w4a16, v_proj is w8a16"),
         (dense, {"up_proj": "w4a16"}, "gate_proj is dense, up_proj is w4a16"),
         (llama, "int4g128", "cannot pad K = 64.*use int4g64"),
@@ -143,6 +147,18 @@ def test_what_has_no_counterpart_is_refused(make, format, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         export(nl.quantize(make(), format), tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_file_has_the_original_names_and_is_read_under_them(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    vision = CLIPVisionConfig(**sizes, num_hidden_layers=1, image_size=32, patch_size=16)
+    config = LlavaConfig(text_config=dense().config, vision_config=vision)
+    model = nl.quantize(LlavaForConditionalGeneration(config).eval(), "w8a16")
+    names = load_file(export(model, tmp_path) / "model.safetensors")
+    assert "language_model.model.layers.0.mlp.up_proj.weight_packed" in names
+    again = nl.load(LlavaForConditionalGeneration(AutoConfig.from_pretrained(tmp_path)), tmp_path)
+    assert torch.equal(run(again.eval()), run(model))
+    assert not hasattr(again.config, "quantization_config")  # which a later save would keep
 
 
 def test_the_nearest_format_is_always_one_that_exports():
@@ -242,13 +258,16 @@ def logits(model):
 
 
 def expect_same_logits(model, folder):
-    """No further from ours in fp32 than twice what bf16 does to our own model."""
+    """No further from ours in fp32 than twice what bf16 does to our activations or our weights."""
     loaded = theirs(folder)
-    narrow, found = logits(model), logits(loaded)
-    exact = logits(model.float())
-    figures = weight_error(model, loaded), error(found, exact), error(narrow, exact)
-    print("weights {:.4f}; their logits {:.4f}; ours in bf16 {:.4f}".format(*figures))
-    assert figures[0] < BF16_ROUNDING and figures[1] < 2 * figures[2]
+    weights, found = weight_error(model, loaded), logits(loaded)
+    narrow, decoded = logits(model), logits(nl.dequantize(copy.deepcopy(model)))
+    exact = logits(torch.nn.Module.float(model))  # transformers refuses the cast, which ours take
+    rounding = [error(narrow, exact)]
+    if all(layer.format.operand_bits == 16 for layer in quantized_layers(model).values()):
+        rounding.append(error(decoded, exact))
+    print(f"weights {weights:.4f}, logits {error(found, exact):.4f}, bf16 alone {rounding}")
+    assert weights < BF16_ROUNDING and error(found, exact) < 2 * max(rounding)
 
 
 @pytest.mark.slow

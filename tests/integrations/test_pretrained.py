@@ -379,3 +379,15 @@ def test_weights_that_are_renamed_and_split_on_loading(tmp_path):
     model.save_pretrained(tmp_path / "narrow")
     assert is_same(model, nl.quantize(dense, "w8a16"))
     assert is_same(kind.from_pretrained(tmp_path / "narrow"), model)
+
+
+def test_a_table_keeps_the_scale_that_no_file_holds(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 32, "vocab_size": 48}
+    kind = transformers.Gemma3ForCausalLM
+    dense = kind(transformers.Gemma3TextConfig(**sizes, num_hidden_layers=1)).eval()
+    dense.save_pretrained(tmp_path / "dense")
+    config = NarrowlabConfig("w8a16", embeddings=True)
+    model = kind.from_pretrained(tmp_path / "dense", quantization_config=config)
+    model.save_pretrained(tmp_path / "narrow")
+    assert model.model.embed_tokens.embed_scale == 8 and error(run(model), run(dense)) < 0.03
+    assert is_same(kind.from_pretrained(tmp_path / "narrow"), model)

@@ -31,6 +31,9 @@ def adapt(model: nn.Module) -> None:
             override(module, _holds(module, LibraryLinear), state_dict=_state_dict)
         elif _is(module, "transformers.modeling_utils", "PreTrainedModel"):
             retie(module)
+            entry = vars(module.config).get(ENTRY)  # a skeleton's, made from another's config.json
+            if isinstance(entry, dict) and _holds(module, Quantized) and not is_ours(entry):
+                del vars(module.config)[ENTRY]
         else:
             continue
         wanted = _holds(module, Quantized)

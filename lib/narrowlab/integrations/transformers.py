@@ -95,8 +95,7 @@ class NarrowlabQuantizer(HfQuantizer):  # type: ignore[misc]
             report.unexpected_keys -= self.reloading.unused
         self.quantizing = self.reloading = None
         for layer in layers:  # or transformers would fill them with random values
-            for part in (*layer.module.modules(), *layer.module.parameters()):
-                part._is_hf_initialized = join(layer.name, "bias") not in report.missing_keys
+            _mark_as_loaded(layer.module, join(layer.name, "bias") in report.missing_keys)
         adapt(model)
         # What `finish` has tied, transformers need not compare: it ties what is missing.
         report.missing_keys |= {
@@ -134,6 +133,14 @@ class _Quantize(ConversionOps):  # type: ignore[misc]
             except Exception as error:  # transformers would log it, and raise one of its own
                 self.quantizer.failure = error
         return left
+
+
+def _mark_as_loaded(layer: Any, lacks_bias: bool) -> None:
+    """What no file held is left for transformers to compute, as is the scale of Gemma's table."""
+    for name, tensor in layer.named_parameters():
+        tensor._is_hf_initialized = not (lacks_bias and name == "bias")
+    for module in layer.modules():
+        module._is_hf_initialized = not (lacks_bias or module._non_persistent_buffers_set)
 
 
 def _plan_with_ties(model: Any, asked: Settings, fp32: Any, device_map: Any) -> Quantizing:

@@ -75,6 +75,10 @@ def read(folder: Path, skeleton: nn.Module) -> Contents:
     if not schemes:
         raise ValueError("it is for another model: its schemes name none of this one's layers")
     tensors = _read_shards(folder)
+    if hasattr(skeleton, "all_tied_weights_keys"):  # so transformers is installed
+        from narrowlab.integrations.compressed.names import renamed
+
+        tensors = renamed(tensors, skeleton)
     for name, (scheme, format) in schemes.items():
         module = linear_at(skeleton, name)
         stored = _take(Entries(tensors, name), scheme, format, shape := shape_of(module))

@@ -55,6 +55,7 @@ def write(model: Any, folder: Path) -> None:
             f"written decoded, since servers quantize only linear layers: {few(lost)}", stacklevel=3
         )
     twin = with_config(model, _config(model, formats))
+    vars(twin).pop("_weight_conversions", None)  # the original names, whatever it was loaded from
     folder.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=folder, prefix=".partial") as scratch:
         type(model).save_pretrained(twin, scratch, state_dict=tensors)
@@ -72,16 +73,21 @@ def _to_decode(model: nn.Module, matrices: dict[str, Quantized]) -> set[str]:
 
 
 def _check(model: nn.Module, matrices: dict[str, Quantized], formats: dict[str, str]) -> None:
+    from narrowlab.integrations.compressed.names import rearranged  # which needs transformers
+
     linears = {name for name, module in model.named_modules() if is_linear(module)}
     if adapted := sorted(name for name in linears if name.endswith(".base_layer")):
         raise ValueError(f"cannot write {adapted[0]} with its adapter; call nl.merge_lora first")
     if not formats:
         raise ValueError("the model has no quantized linear layer; use save_pretrained")
+    moved = rearranged(model, list(formats))
     for name in formats:
         matrix = matrices[name]
         reason = why_not_exported(matrix.format, matrix.in_features)
         if is_conv1d_class(matrix.dense_class):
             reason = "it does not quantize GPT-2's Conv1D"
+        if name in moved:
+            reason = "the original checkpoint arranges this weight otherwise; exclude the layer"
         if "gains" in matrix.tensors:
             reason = "it has no counterpart of ComfyUI's pre_quant_scale"
         family = {one: formats.get(one, "dense") for one in siblings(name) if one in linears}
