@@ -122,7 +122,7 @@ def library_limits(format: object, feature: str) -> Iterator[None]:
 def decoded_weight(layer: nn.Module) -> Tensor:
     """In fp32, so that reading it adds no rounding."""
     if isinstance(layer, QuantLinear):
-        return layer.format.dequantize(layer.tensors, shape_of(layer)).float()
+        return layer.decode(torch.float32)
     weight = layer.get_parameter("weight")
     return (weight.dequantize() if is_library_weight(weight) else weight).float()
 

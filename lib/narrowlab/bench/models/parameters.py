@@ -16,11 +16,13 @@ from narrowlab.bench.models.budget import Budget, budgets
 from narrowlab.bench.models.skeleton import folder_of, name_of
 from narrowlab.bench.parameters import Flag, ParameterError, Positive, parsing
 from narrowlab.bench.parameters.fields import Count
+from narrowlab.integrations.compressed.schemes import why_not_exported
 from narrowlab.results.layerwise import RECIPE
 from narrowlab.results.schema import BASELINES
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LEAST_CONTEXT = 8
+SERVED = "int4g128 int4g64 int4g32 w4a16 w8a16"  # the default formats under `export`
 
 
 def _model(value: Any) -> str | nn.Module:
@@ -81,6 +83,7 @@ class Parameters(parameters.WithFormats):
     exclude: Patterns = None
     min_features: Count = 0
     convolutions: Flag = False
+    export: Flag = False
     compile: Flag = False
     warmup: Count = 1
     timeout: parameters.Seconds = 900.0
@@ -88,6 +91,10 @@ class Parameters(parameters.WithFormats):
     @classmethod
     def resolve(cls, **given: Any) -> Self:
         self = super().resolve(**given)
+        if self.export and given.get("formats") in (None, ""):
+            self = super().resolve(**given | {"formats": SERVED})
+        for reason in filter(None, map(why_not_exported, self.formats if self.export else ())):
+            raise ParameterError(f"formats: export means compressed-tensors, and {reason}")
         if self.compile:
             raise ParameterError("compile: this study runs the model eagerly, so leave this off")
         if not self.formats:
@@ -133,13 +140,16 @@ class Parameters(parameters.WithFormats):
 
     def stored(self) -> dict[str, Any]:
         """A user's text stays out, like their paths; its checksum tells two runs apart."""
+        stored = super().stored()
+        if not self.export:  # as in the runs of a release that had no such parameter
+            stored.pop("export", None)
         if self.module is not None:
-            return super().stored() | {"model": name_of(self.model), "inputs": "a batch"}
+            return stored | {"model": name_of(self.model), "inputs": "a batch"}
         inputs = "the default"
         if lines := self.lines():
             file, checksum = texts.file_in(self.inputs), zlib.crc32("\n".join(lines).encode())
             inputs = f"{file.name if file else 'text'}, CRC {checksum:08x}"
-        return super().stored() | {"model": name_of(self.model), "inputs": inputs}
+        return stored | {"model": name_of(self.model), "inputs": inputs}
 
     def _natural_dtype(self) -> str:
         """A module's own. Otherwise 16 bits, but not on a CPU, where they are often very slow."""

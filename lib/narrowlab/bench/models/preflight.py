@@ -35,6 +35,13 @@ def prepare(parameters: Parameters) -> Setup:
             "model: it has no layer to convert; check include, exclude, min_features and "
             "convolutions"
         )
+    for step in steps if parameters.export else ():
+        if not (isinstance(step.module, nn.Linear) and hasattr(source.skeleton, "tie_weights")):
+            raise ParameterError(
+                "export: compressed-tensors is for the nn.Linear layers of transformers' models, "
+                f"and {step.label} is a {type(step.module).__name__} of "
+                f"{type(source.skeleton).__name__}"
+            )
     layers = {step.name: shape_of(step.module) for step in steps}
     before, dense = [step.bytes_before for step in steps], resident_bytes(source.skeleton)
     extent = Extent(sum(map(math.prod, layers.values())), dense - sum(before))

@@ -18,6 +18,13 @@ def least_bytes(options: Mapping[str, Mapping[Choice, Effect]]) -> int:
     return int(sum(min(effect.bytes for effect in layer.values()) for layer in options.values()))
 
 
+def together(layers: list[Mapping[Choice, Effect]]) -> dict[Choice, Effect]:
+    """The options of layers that must all take the same one."""
+    common = (choice for choice in layers[0] if all(choice in layer for layer in layers))
+    effects = {choice: [layer[choice] for layer in layers] for choice in common}
+    return {choice: Effect(*map(sum, zip(*each, strict=True))) for choice, each in effects.items()}
+
+
 def solve(options: Mapping[str, Mapping[Choice, Effect]], allowance: int) -> dict[str, Choice]:
     """`options` are by layer, and `allowance` is at least their `least_bytes`."""
     pairs = [(layer, choice) for layer in options for choice in options[layer]]

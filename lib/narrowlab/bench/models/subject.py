@@ -18,13 +18,17 @@ from narrowlab.convert.quantize import convert_layer
 from narrowlab.convert.recipe import Recipe
 from narrowlab.formats.base import Shape
 from narrowlab.formats.registry import AnyFormat
+from narrowlab.integrations.compressed.schemes import why_not_exported
 from narrowlab.nn.dense import is_linear, weight_of
+from narrowlab.nn.joinable import siblings
 from narrowlab.nn.storage import resident_bytes
 from narrowlab.results import layerwise, sheets, store
 from narrowlab.results.layerwise import Effect, Traffic
 from narrowlab.results.wording import few
 
 __all__ = ["Subject", "twin", "weight_bytes"]
+
+NOTHING = Effect(0, 0, 0)
 
 
 class Subject:
@@ -72,13 +76,25 @@ class Subject:
         }
         for format in self.parameters.formats:
             for layer, effect in self.effects[format.name].items():
-                options[layer][format.name] = effect
+                if not (self.parameters.export and why_not_exported(format, self.shapes[layer][1])):
+                    options[layer][format.name] = effect
+        sets = {layer: self._decided_with(layer) for layer in options}
+        options = {
+            names[0]: solver.together([options.get(name, {None: NOTHING}) for name in names])
+            for names in sets.values()
+        }
         if reason := budget.why_unmet(solver.least_bytes(options), self.extent):
             raise Skipped(reason)
         choices = solver.solve(options, budget.allowance(self.extent))
         if not any(choices.values()):
             raise Skipped(f"the model fits in {budget} as it is")
-        return {layer: name for layer, name in choices.items() if name}
+        return {layer: name for layer, names in sets.items() if (name := choices[names[0]])}
+
+    def _decided_with(self, layer: str) -> list[str]:
+        """For export, the layers that a server joins. One that is left out keeps them all dense."""
+        names = siblings(layer) if self.parameters.export else [layer]
+        owner = self.dense.get_submodule(layer.rpartition(".")[0])
+        return [one for one in names if one == layer or hasattr(owner, one.rpartition(".")[2])]
 
     def sized(self, model: nn.Module) -> Checked:
         size = resident_bytes(model)
