@@ -29,7 +29,12 @@ from support import ROOT, error
 
 pytestmark = pytest.mark.filterwarnings("ignore:left unquantized")
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MIXED = {"self_attn": "w4a16", "o_proj": "w8a8fp8", "mlp": "int4g64", "down_proj": "w8a16"}
+MIXED = {
+    "self_attn": "w4a16",
+    "self_attn.o_proj": "w8a8fp8",
+    "mlp": "int4g64",
+    "down_proj": "w8a16",
+}
 BF16_ROUNDING = 2**-8  # of a scale, and then of a weight
 
 

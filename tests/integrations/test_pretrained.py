@@ -78,7 +78,7 @@ class TestQuantizingWhileLoading:
         ]
         assert trained[0] == trained[1]
 
-    @pytest.mark.parametrize("format", [*OURS, "w4a4"])
+    @pytest.mark.parametrize("format", [*OURS, "w4a4", "convrot4"])
     def test_slices_of_a_large_weight_give_the_same_bits(self, format, device, monkeypatch):
         monkeypatch.setattr("narrowlab.nn.slices.LEAST", 1)
         weight = torch.randn(130, 250, device=device).bfloat16()
@@ -94,10 +94,17 @@ class TestQuantizingWhileLoading:
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
             model.save_pretrained(tmp_path / str(blocks))
         script = ROOT / "tests" / "integrations" / "peak_of_loading.py"
-        command = [sys.executable, script, "convrot8,w4a16", saved["llama"][1], *tmp_path.iterdir()]
+        command = [
+            sys.executable,
+            script,
+            "convrot8,w4a16,convrot4",
+            saved["llama"][1],
+            *tmp_path.iterdir(),
+        ]
         returning = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}  # freed memory leaves at once
         lines = subprocess.check_output(command, env=returning, text=True).splitlines()
-        assert len(lines) == 4
+        print(*lines, sep="\n")
+        assert len(lines) == 6
         for _, _, peak, size in map(str.split, lines):
             assert 0.9 * int(size) < int(peak) < int(size) + 2 * (4096 * 1024 * 2), lines
 

@@ -43,16 +43,21 @@ def encode_weight(
     Rows go in `slices`, which bounds the fp32 copies that the search holds. With `power_of_two`,
     the tensor scale is rounded up to one.
     """
-    scale = row_scales(torch.stack(weight.aminmax()).float()[None], LIMIT)
+    bounds = torch.stack(weight.aminmax())
     if power_of_two:
-        scale = (scale.cpu() / torch.frexp(scale.cpu()).mantissa).to(weight.device)
+        least = row_scales(bounds.float()[None], LIMIT).cpu()
+        scale = (least / torch.frexp(least).mantissa).to(weight.device)
     else:
-        scale = recovery.tensor_scale(
-            weight.reshape(-1, BLOCK), scale, lambda x: decode(*encode(x))
-        )
+        scale = weight_scale(bounds, weight.reshape(-1, BLOCK))
     pieces = [encode(rows.float() / scale, search=True) for rows in weight.chunk(slices)]
     codes, block_scales = (torch.cat(parts) for parts in zip(*pieces, strict=True))
     return codes, block_scales, scale
+
+
+def weight_scale(bounds: Tensor, blocks: Tensor) -> Tensor:
+    """The tensor scale of a weight whose extremes are among `bounds`, given some of its blocks."""
+    scale = row_scales(bounds.float()[None], LIMIT)
+    return recovery.tensor_scale(blocks, scale, lambda x: decode(*encode(x)))
 
 
 def decode(packed: Tensor, block_scales: Tensor) -> Tensor:
