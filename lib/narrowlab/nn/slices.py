@@ -45,7 +45,7 @@ def _nvfp4(weight: Tensor, block: int) -> Tensors:
         return hadamard.rotate(rows.float().contiguous(), block)
 
     step, start = max(1, weight.numel() // nvfp4.BLOCK // recovery.SAMPLE), 0
-    bounds, samples = [], []
+    bounds, samples = list[Tensor](), list[Tensor]()
     for blocks in (rotated(rows).view(-1, nvfp4.BLOCK) for rows in slices):
         bounds += blocks.aminmax()
         samples.append(blocks[-start % step :: step].clone())
