@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 .PHONY: report lab test test-slow lint reference chart
 
-report: $(VENV)/.installed  ## the micro study: in full on a GPU, else the smoke preset
+report: $(VENV)/.installed  ## the micro study: in full on a GPU, and at smaller sizes on a CPU
 	$(BIN)/narrowlab run micro
 
 lab: $(VENV)/.installed  ## as root, add LAB_FLAGS=--allow-root

@@ -6,45 +6,11 @@
 // Threads share out the outputs, so no sum depends on how many there are. One token is multiplied
 // as the weights are decoded. For more, a few rows at a time are decoded into a panel that fits L1,
 // and meet a block of tokens that fits L2.
-#include <algorithm>
 #include <atomic>
 #include <memory>
-#include <thread>
-#include <vector>
 
 #include "codebook_decoders.h"
-
-// A tensor of fp32 or of bf16.
-struct Floats {
-  void* data;
-  int64_t item_bytes;
-
-  void read(int64_t first, int64_t count, void* floats) const {
-    if (item_bytes == 4) return void(memcpy(floats, static_cast<float*>(data) + first, 4 * count));
-    const uint16_t* from = static_cast<uint16_t*>(data) + first;
-    for (int64_t i = 0; i < count; ++i) {
-      const uint32_t bits = uint32_t(from[i]) << 16;
-      memcpy(static_cast<char*>(floats) + 4 * i, &bits, 4);
-    }
-  }
-
-  // Rounds to nearest, ties to even.
-  void write(int64_t first, int64_t count, const void* floats) const {
-    if (item_bytes == 4) return void(memcpy(static_cast<float*>(data) + first, floats, 4 * count));
-    uint16_t* to = static_cast<uint16_t*>(data) + first;
-    for (int64_t i = 0; i < count; ++i) {
-      uint32_t bits;
-      memcpy(&bits, static_cast<const char*>(floats) + 4 * i, 4);
-      to[i] = bits << 1 > 0xFF000000 ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-    }
-  }
-
-  float operator[](int64_t index) const {
-    float value;
-    read(index, 1, &value);
-    return value;
-  }
-};
+#include "cpu.h"
 
 struct Problem {
   const uint8_t* indices;
@@ -55,7 +21,7 @@ struct Problem {
   Floats x;     // or null, to write W itself to y
   Floats bias;  // or null
   Floats y;
-  int64_t m, n, k, bits, group, threads;
+  int64_t m, n, k, bits, group, is_int8, threads;
 };
 
 namespace {
@@ -66,8 +32,6 @@ constexpr int64_t PANEL_COLUMNS = 1024, BLOCK_TOKENS = 72;  // chosen on an AMD 
 constexpr int64_t WORK_FOR_A_THREAD = 1 << 18;              // multiplications; less does not pay
 constexpr int64_t PANEL_VECTORS = PANEL_COLUMNS / LANES;
 
-int64_t ceil_div(int64_t count, int64_t size) { return (count + size - 1) / size; }
-
 float total(Vector sums) {
   using Four = float __attribute__((vector_size(16)));
   Four parts[LANES / 4];
@@ -76,7 +40,7 @@ float total(Vector sums) {
   return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
 }
 
-enum Scaling { UNSCALED, BY_BLOCKS, BY_GROUPS };
+enum Scaling { UNSCALED, BY_BLOCKS, BY_GROUPS, AS_INT8 };  // the last needs no look-up
 
 template <int BITS, Scaling SCALING> class Weights {
   const Problem& problem;
@@ -97,7 +61,8 @@ template <int BITS, Scaling SCALING> class Weights {
     for (int64_t i = 0; i < runs; ++i) {
       Run run;
       __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(bytes) + (i + 192) * 4 * BITS));
-      decode(bytes + i * 4 * BITS, run);
+      if (SCALING == AS_INT8) widen(bytes + i * RUN, run);
+      else decode(bytes + i * 4 * BITS, run);
       if (SCALING == BY_BLOCKS) scale(run, row, first / RUN + i);
       if (SCALING == BY_GROUPS)
         for (Vector& vector : run) vector *= problem.scale_values[groups[i >> shift]];
@@ -241,19 +206,6 @@ void work(const Problem& problem, int64_t begin, int64_t end) {
   else multiply_many(problem, weights, begin, end);
 }
 
-// With OpenMP these are torch's own threads, which would otherwise spin beside ours.
-template <class Task> void in_parallel(int threads, Task task) {
-#ifdef _OPENMP
-#pragma omp parallel for num_threads(threads) if (threads > 1)
-  for (int i = 0; i < threads; ++i) task(i);
-#else
-  std::vector<std::thread> others;
-  for (int i = 1; i < threads; ++i) others.emplace_back(task, i);
-  task(0);
-  for (auto& other : others) other.join();
-#endif
-}
-
 }  // namespace
 
 // Returns the number of threads that shared the work, or 0 if memory ran out.
@@ -261,9 +213,10 @@ extern "C" int codebook_cpu(const Problem* given) {
   const Problem problem = *given;
   constexpr decltype(&work<1>) BY_WIDTH[] = {work<1>, work<2>, work<3>, work<4>,
                                              work<5>, work<6>, work<7>, work<8>};
-  const auto chosen = !problem.block_scales ? BY_WIDTH[problem.bits - 1]
-                      : problem.group       ? work<4, BY_GROUPS>
-                                            : work<4, BY_BLOCKS>;
+  const auto chosen = problem.is_int8         ? work<8, AS_INT8>
+                      : !problem.block_scales ? BY_WIDTH[problem.bits - 1]
+                      : problem.group         ? work<4, BY_GROUPS>
+                                              : work<4, BY_BLOCKS>;
   const int64_t panels = ceil_div(problem.n, ROWS);
   const int64_t worthwhile = ceil_div(problem.m * problem.n * problem.k, WORK_FOR_A_THREAD);
   const int threads = std::min({problem.threads, panels, worthwhile});

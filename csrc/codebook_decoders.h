@@ -24,6 +24,19 @@ template <int BITS> constexpr int lane_of(int column) {
   return LANES == 8 && BITS == 4 ? column % 2 * 4 + column / 2 : column;
 }
 
+// A run of signed bytes as they are.
+inline void widen(const uint8_t* from, Run& run) {
+  for (int i = 0; i < RUN_VECTORS; ++i, from += LANES) {
+#if defined(__AVX512BW__)
+    run[i] = _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)from)));
+#elif defined(__AVX2__)
+    run[i] = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)));
+#else
+    for (int lane = 0; lane < LANES; ++lane) run[i][lane] = int8_t(from[lane]);
+#endif
+  }
+}
+
 #if defined(__AVX512BW__)
 
 // Each lane picks the two bytes around its index and shifts it down. Up to 64 centroids lie in

@@ -142,7 +142,9 @@ def test_compiled_rows_are_checked_like_eager_ones(tmp_path):
     result = run(tmp_path, "convrot8", compile=True, train=True, isolate=False).result
     rows = result.select("convrot8")
     assert len(rows) == 4 and len({row.metrics["rel_error"] for row in rows}) == 1
-    assert all(row.emulated and row.impl == "quantize=reference, gemm=reference" for row in rows)
+    assert all(
+        not row.emulated and "gemm=" in row.impl and "reference" not in row.impl for row in rows
+    )
 
 
 def test_an_error_inside_a_checkpoint_does_not_reach_later_contenders():

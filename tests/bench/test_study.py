@@ -169,7 +169,7 @@ def test_formats_are_contenders_too_and_rows_name_what_ran():
         "codebook1": "wrong",
         "fp8": "skipped",
     }
-    assert frame.impl["bf16"] == "aten.addmm" and frame.emulated["convrot8"]
+    assert frame.impl["bf16"] == "aten.addmm" and not frame.emulated["convrot8"]
     assert 0.005 < frame.error["convrot8"] < 0.02
 
 

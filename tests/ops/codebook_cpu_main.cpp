@@ -41,6 +41,7 @@ int main(int count, char**) {
                                    k,
                                    bits,
                                    group,
+                                   bits == 8 && n > 1,
                                    3};
           calls += codebook_cpu(&problem) > 0;
         }

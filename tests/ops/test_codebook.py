@@ -9,6 +9,7 @@ from narrowlab.ops.codebook import CodebookWeight, cpu
 from narrowlab.ops.codebook.public import matmul_packed_weight, pack_indices, unpack_indices
 from narrowlab.ops.dispatch import FallbackWarning, NotApplicable, _warn_once, trace
 from narrowlab.ops.matrix import Matrix
+from narrowlab.ops.native import _built
 from narrowlab.runtime import cpp
 from support import dense, error, needs_hopper, quantized, tokens
 
@@ -118,18 +119,18 @@ def test_without_a_compiler_the_references_run_after_one_notice(monkeypatch):
     (weight, exact), x = irregular(4, 8, 256), tokens(2, 256)
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setattr(entry, "plans", OrderedDict())
-    cpu._kernel.cache_clear()
+    _built.cache_clear()
     _warn_once.cache_clear()
     try:
         with warnings.catch_warnings(record=True) as notices, trace() as ran:
             warnings.simplefilter("always")
-            for name in ("w4a16", "codebook4a4"):
+            for name in ("w4a16", "codebook4a4", "convrotint4"):
                 quantized(dense(), name)(x)
             y = matmul(x, weight)
         with pytest.raises(NotApplicable, match=r"needs a C\+\+ compiler"):
             matmul(x, weight, impl="portable")
     finally:
-        cpu._kernel.cache_clear()
+        _built.cache_clear()
     assert [notice.category for notice in notices] == [FallbackWarning]
     assert "CXX names 'no-such-compiler'" in str(notices[0].message)
     assert {impl.name for impl in ran.chosen.values()} == {"reference"}

@@ -66,7 +66,6 @@ def _products(
         products.append((16, dense(torch.float32)))
     if device.type == "cpu" or capability(device) >= AMPERE:
         products.append((8, lambda a, b: partial(torch._int_mm, _int8(a), _int8(b).T)))
-    if capability(device) >= AMPERE:
         products.append((8, lambda a, b: _ours(_int8(a), _int8(b))))
     if capability(device) >= ADA:
         products.append((8, lambda a, b: _ours(encode_e4m3(a * 100), encode_e4m3(b * 100))))

@@ -8,7 +8,7 @@ import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import is_dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType
 from typing import Any
@@ -20,7 +20,7 @@ from torch import Tensor, nn
 import narrowlab
 from narrowlab.nn.storage import leaves
 
-LIBRARIES = [*narrowlab.__path__, *(sysconfig.get_paths()[name] for name in ("stdlib", "purelib"))]
+LIBRARIES = [*narrowlab.__path__, sysconfig.get_path("stdlib")]
 PLAIN = (str, bytes, int, float, type(None), PurePath, torch.dtype, range)
 SAMPLE = 4096  # values of a tensor
 UNSTABLE = ("__module__", "__firstlineno__", "__slotnames__")  # pickling adds the last to a class
@@ -51,7 +51,13 @@ def _is_own(value: Any) -> bool:
     file = getattr(sys.modules.get(value.__module__), "__file__", "")
     file = value.__code__.co_filename if isinstance(value, FunctionType) else file
     is_builtin = value.__module__ in sys.stdlib_module_names
-    return not (is_builtin or any(map(Path(file or "").is_relative_to, LIBRARIES)))
+    return not (is_builtin or any(map(Path(file or "").is_relative_to, _libraries(*sys.path))))
+
+
+@cache
+def _libraries(*folders: str) -> list[str]:
+    """Packages can be installed into any folder on the path, as by pip's --user or --target."""
+    return LIBRARIES + [one for one in folders if one and any(Path(one).glob("*.dist-info"))]
 
 
 def _parts(value: Any) -> list[Any]:

@@ -69,6 +69,12 @@ def backward_twins(formats: list[AnyFormat]) -> list[str]:
     return [a.name for a, b in pairs if replace(a, name=b.name, int8_backward=False) == b]
 
 
+def fastest_cpu_float() -> str:
+    """The fair baseline. Without instructions for it, a bf16 product is many times slower."""
+    has, is_wide = torch.cpu.get_capabilities(), torch.backends.cpu.get_cpu_capability() != "AVX2"
+    return "bfloat16" if is_wide and (has.get("avx512_bf16") or has.get("bf16")) else "float32"
+
+
 def frozen_linear(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
     layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     layer.weight = nn.Parameter(weight, requires_grad=False)

@@ -17,6 +17,7 @@ class Layer(NamedTuple):
 LAYERS = {
     "dit": [(4096, 3072, 3072), (4096, 3072, 12288), (4096, 12288, 3072), (1024, 3072, 12288)],
     "zimage": [(4128, 3840, 3840), (4128, 3840, 10240), (4128, 10240, 3840)],
+    "cpu": [(1, 3072, 3072), (16, 3072, 3072), (512, 3072, 3072)],
     "smoke": [(64, 256, 256), (64, 256, 512)],  # small, since bf16 is very slow on an AVX2 CPU
 }
 DECODING: dict[str, tuple[list[Widths], list[int]]] = {  # each with its values of M

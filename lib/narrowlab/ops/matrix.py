@@ -8,7 +8,7 @@ from torch import Tensor
 from narrowlab.numerics import integers, minifloat, nvfp4, packing
 
 Encoding = Literal["int8", "packed", "ternary", "e4m3", "e5m2", "nvfp4", "bf16"]
-INTEGERS = ("int8", "packed", "ternary")
+INTEGERS = ("int8", "packed", "ternary")  # as `Encoding` in int8_cpu_unpack.h
 
 
 class Matrix(NamedTuple):

@@ -24,6 +24,11 @@ INSTRUCTION_SETS = {  # widest first
     "avx2": ["-mavx2", "-mfma"],
     "portable": [],
 }
+# Each with the set that it extends, its name among torch's capabilities, and its further flags.
+EXTENSIONS = {
+    "avx512_vnni": ("avx512", "avx512_vnni", ["-mavx512vnni", "-mprefer-vector-width=512"]),
+    "neon_dot": ("portable", "dot", ["-march=armv8.2-a+dotprod"]),
+}
 
 
 @cache
@@ -31,6 +36,16 @@ def instruction_sets() -> list[str]:
     """Those that torch uses here, so that ATEN_CPU_CAPABILITY holds both to the same."""
     names, widest = list(INSTRUCTION_SETS), torch.backends.cpu.get_cpu_capability().lower()
     return names[names.index(widest) if widest in names else -1 :]
+
+
+def has(instruction_set: str) -> bool:
+    base, capability, _ = EXTENSIONS.get(instruction_set, (instruction_set, "architecture", []))
+    return base in instruction_sets() and bool(torch.cpu.get_capabilities().get(capability))
+
+
+def flags_for(instruction_set: str) -> list[str]:
+    base, _, further = EXTENSIONS.get(instruction_set, (instruction_set, "", []))
+    return [*INSTRUCTION_SETS[base], *further]
 
 
 def compiler() -> list[str]:
@@ -44,10 +59,10 @@ def compiler() -> list[str]:
 
 def library(name: str, instruction_set: str, flags: Sequence[str] = ()) -> ctypes.CDLL:
     """`csrc/{name}.cpp`, loaded. Raises `Unavailable`."""
-    if instruction_set not in instruction_sets():
+    if not has(instruction_set):
         raise Unavailable(f"needs {instruction_set}, which torch does not use on this CPU")
     source = bundled("csrc") / f"{name}.cpp"
-    command = [*compiler(), *FLAGS, *INSTRUCTION_SETS[instruction_set], *flags, "-shared", "-fPIC"]
+    command = [*compiler(), *FLAGS, *flags_for(instruction_set), *flags, "-shared", "-fPIC"]
     texts = [path.read_bytes() for path in (source, *sorted(source.parent.glob("*.h")))]
     ingredients = texts, command, _run([*compiler(), "--version"]), platform.platform()
     try:

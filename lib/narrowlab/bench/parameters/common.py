@@ -34,7 +34,7 @@ def parse_device(value: Any, remote: Collection[str] = ()) -> str:
     return name
 
 
-_preset = parsing.choice("smoke", "full")
+_preset = parsing.choice("smoke", "full", "cpu")
 _dtype = parsing.choice(
     *BASELINES, **{short: name for name, short in BASELINES.items()}, half="float16"
 )
@@ -87,8 +87,9 @@ class Parameters(BaseModel):
             given["cluster"] = parsed("cluster", scheduler.parse, given["cluster"])
             remote = cls._ask_cluster(given)
         device = parsed("device", parse_device, given.get("device", "auto"), remote)
-        default = "full" if device.startswith("cuda") else "smoke"
+        default = "full" if device.startswith("cuda") else "cpu" if device == "cpu" else "smoke"
         preset = parsed("preset", _preset, given.get("preset", default))
+        preset = preset if preset in cls.PRESETS else "smoke"  # most studies have none for a CPU
         aside = {name for one in given for name in cls.REPLACES.get(one, ())}
         values = {name: value for name, value in cls.PRESETS[preset].items() if name not in aside}
         if str(given.get("dtype", "auto")).strip().lower() == "auto":

@@ -13,7 +13,7 @@ from narrowlab.bench.parameters.fields import Shapes, Sizes, read_shapes
 from narrowlab.bench.parameters.formats import WithFormats
 from narrowlab.bench.timing import CACHE_MULTIPLE
 
-DEFAULT_M = {"full": 4096, "smoke": 64}  # for a K×N pair when M is not given
+DEFAULT_M = {"full": 4096, "smoke": 64, "cpu": 16}  # for a K×N pair when M is not given
 
 
 class WithLayers(WithFormats):

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowlab.ops import native
 from narrowlab.ops.codebook import cpu, cuda, reference, rotation, tiling
 from narrowlab.ops.codebook.reference import CodebookWeight, pack
 from narrowlab.ops.dispatch import Impl, Op
@@ -60,7 +61,7 @@ decode = Op(
     reference.decode,
     lambda plan, weight, dtype: plan.empty((weight.n, weight.k), dtype),
     Impl("cuda", cuda.decode),
-    *cpu.impls(cpu.decode),
+    *native.impls(cpu.LIBRARY, cpu.decode),
     sample=_sample,
 )
 linear = Op(
@@ -72,7 +73,7 @@ linear = Op(
     Impl("simt", cuda.simt, lambda _, x, *rest: x.shape[0] > FEW_FOR_SIMT),
     Impl("decoded", cuda.decoded),
     Impl("amx", cpu.amx, lambda _, x, *rest: x.shape[0] <= FEW_FOR_MMA, device="cpu"),
-    *cpu.impls(cpu.linear),
+    *native.impls(cpu.LIBRARY, cpu.linear),
     sample=_sample,
 )
 linear_int8 = Op(
@@ -81,7 +82,7 @@ linear_int8 = Op(
     lambda plan, a, weight, _, dtype: plan.empty((a.rows, weight.n), dtype),
     Impl("mma_int8", cuda.mma_int8, lambda _, a, *rest: a.rows > FEW_FOR_MMA),
     Impl("decoded_int8", cuda.decoded_int8),
-    *cpu.impls(cpu.linear_int8, emulated=True),
+    *native.impls(cpu.LIBRARY, cpu.linear_int8, emulated=True),
     sample=_sample,
     arithmetic=True,
 )

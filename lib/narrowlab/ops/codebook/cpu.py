@@ -1,52 +1,21 @@
 """Calling `csrc/codebook_cpu.cpp`. Each function is first given an instruction set."""
 
-import ctypes
 import struct
-from collections.abc import Callable
-from functools import cache, partial
-from typing import Any
+from functools import cache
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from narrowlab.numerics.minifloat import decode_e4m3
+from narrowlab.ops import native
 from narrowlab.ops.codebook.reference import CodebookWeight
-from narrowlab.ops.dispatch import Impl, require
+from narrowlab.ops.dispatch import require
 from narrowlab.ops.matrix import Matrix
-from narrowlab.runtime import cpp
-from narrowlab.runtime.binaries import Unavailable
 from narrowlab.runtime.builder import PlanBuilder
 
-PROBLEM = struct.Struct("4P" + "Pq" * 4 + "6q")  # `Problem` in codebook_cpu.cpp
-NATIVE = (torch.float32, torch.bfloat16)  # torch converts any other type
-
-
-def impls(function: Callable[..., Tensor], emulated: bool = False) -> list[Impl]:
-    """`function`, once for each instruction set."""
-    return [
-        Impl(name, partial(_plan, name, function), emulated=emulated, device="cpu")
-        for name in cpp.INSTRUCTION_SETS
-    ]
-
-
-def _plan(
-    instruction_set: str, function: Callable[..., Tensor], plan: PlanBuilder, y: Tensor, *rest: Any
-) -> None:
-    kernel = _kernel(instruction_set)
-    require(not isinstance(kernel, str), str(kernel))
-    plan.call(function, instruction_set, *plan.dense(rest), into=y)
-
-
-@cache
-def _kernel(instruction_set: str) -> Callable[[bytes], int] | str:
-    """Or why there is none, so that a build fails only once."""
-    try:
-        function = cpp.library("codebook_cpu", instruction_set).codebook_cpu
-    except Unavailable as error:
-        return str(error)
-    function.argtypes = [ctypes.c_char_p]
-    return function
+PROBLEM = struct.Struct("4P" + "Pq" * 4 + "7q")  # `Problem` in codebook_cpu.cpp
+LIBRARY = "codebook_cpu"
 
 
 @cache
@@ -64,28 +33,24 @@ def fill(
     bias: Tensor | None = None,
     block_scales: Tensor | None = None,
     group: int = 0,
+    is_int8: bool = False,  # each index is its own centroid, as a signed byte
 ) -> int:
     """Write x·Wᵀ + bias to `y`, or with no `x`, W. Returns the threads that took part."""
-    kernel = _kernel(instruction_set)
-    assert not isinstance(kernel, str)
+    kernel = native.library(LIBRARY, instruction_set).codebook_cpu
     centroids, blocks = weight.centroids.float(), (0, 0)
     if block_scales is not None:
         blocks = block_scales.data_ptr(), _scale_values(group > 0).data_ptr()
-    wide = y if y.dtype in NATIVE else torch.empty_like(y, dtype=torch.float32)
-    floats = [_native(weight.norms), _native(x), _native(bias), wide]
+    wide = y if y.dtype in native.FLOATS else torch.empty_like(y, dtype=torch.float32)
+    floats = [native.readable(weight.norms), native.readable(x), native.readable(bias), wide]
     fields = [weight.indices.data_ptr(), centroids.data_ptr(), *blocks]
     for part in floats:
         fields += (0, 0) if part is None else (part.data_ptr(), part.element_size())
-    sizes = 1 if x is None else x.shape[0], weight.n, weight.k, weight.bits, group
+    sizes = 1 if x is None else x.shape[0], weight.n, weight.k, weight.bits, group, is_int8
     if not (threads := kernel(PROBLEM.pack(*fields, *sizes, torch.get_num_threads()))):
         raise MemoryError("the CPU kernel could not allocate its buffers")
     if wide is not y:
         y.copy_(wide)
     return threads
-
-
-def _native(tensor: Tensor | None) -> Tensor | None:
-    return tensor if tensor is None or tensor.dtype in NATIVE else tensor.float()
 
 
 def linear(instruction_set: str, x: Tensor, weight: CodebookWeight, bias: Tensor | None) -> Tensor:
@@ -117,7 +82,13 @@ def amx(
     """torch's bf16 product has matrix units there. The decoded weight lives for this call only."""
     has_units = x.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
     require(has_units, "needs bf16 inputs, and a CPU with Intel's matrix extensions")
-    _plan(
-        "avx512", decode, plan, values := plan.empty((weight.n, weight.k), x.dtype), weight, x.dtype
+    native.plan_call(
+        LIBRARY,
+        "avx512",
+        decode,
+        plan,
+        values := plan.empty((weight.n, weight.k), x.dtype),
+        weight,
+        x.dtype,
     )
     plan.call(functional.linear, x, values, plan.cast(bias, x.dtype), into=y)

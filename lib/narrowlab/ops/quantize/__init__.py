@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowlab.ops import native
 from narrowlab.ops.dispatch import Impl, Op, in_triton
 from narrowlab.ops.matrix import Matrix
-from narrowlab.ops.quantize import cuda, reference
+from narrowlab.ops.quantize import cpu, cuda, reference
 from narrowlab.ops.quantize.spec import ActivationType, Operands, Spec, as_matrix, output_layout
 from narrowlab.ops.self_check import ROWS
 from narrowlab.runtime.builder import PlanBuilder
@@ -43,6 +44,7 @@ quantize_tokens = Op(
     _tokens,
     Impl("cuda", cuda.quantize_tokens),
     Impl("triton", in_triton(f"{__name__}.triton_fused:quantize_tokens")),
+    *native.impls("int8_cpu", cpu.quantize_tokens, skips=cpu.is_unserved),
 )
 produce = Op(
     "produce",

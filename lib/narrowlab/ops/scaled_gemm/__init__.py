@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from narrowlab.ops import native
 from narrowlab.ops.dispatch import Impl, Op, in_triton
 from narrowlab.ops.matrix import Matrix
-from narrowlab.ops.scaled_gemm import gemv, reference, scaled_mm, wgmma
+from narrowlab.ops.scaled_gemm import cpu, gemv, reference, scaled_mm, wgmma
 from narrowlab.runtime.target import Target
 
 __all__ = ["scaled_gemm"]
@@ -26,5 +27,7 @@ scaled_gemm = Op(
     Impl("scaled_mm", scaled_mm.scaled_gemm, _is_small),
     Impl("triton_tma", in_triton(f"{__name__}.triton_tma:scaled_gemm")),
     Impl("triton", in_triton(f"{__name__}.triton_tiled:scaled_gemm")),
+    Impl("onednn", cpu.onednn, cpu.is_few, device="cpu"),
+    *native.impls("int8_cpu", cpu.scaled_gemm, skips=cpu.is_unserved),
     arithmetic=True,
 )

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from narrowlab.numerics.sizes import ceil_div
+from narrowlab.ops import native
 from narrowlab.ops.dispatch import Impl, Op, in_triton, require
 from narrowlab.ops.matrix import Matrix
-from narrowlab.ops.scaled_gemm import reference
+from narrowlab.ops.scaled_gemm import cpu, reference
 from narrowlab.runtime.builder import PlanBuilder
 from narrowlab.runtime.device import ADA
 from narrowlab.runtime.kernel import Kernel, cuda_kernel
@@ -87,6 +88,7 @@ unpack = Op(
     lambda plan, b: _empty(plan, b, torch.int8),
     Impl("cuda", _plan_unpack),
     Impl("triton", in_triton(f"{TRITON}:unpack")),
+    *native.impls("int8_cpu", cpu.unpack),
 )
 widen = Op(
     "widen",

@@ -18,6 +18,8 @@ from narrowlab.runtime.triton import launch
 
 def _tile(m: int, n: int, least_rows: int) -> tuple[int, int, int, int]:
     """Its rows, its columns, its depth in bytes, and the stages. Chosen on an H100."""
+    if m <= 16 and least_rows > 16 and n > 8192:  # narrower tiles would not all be resident
+        return least_rows, 64, 128, 6
     if m <= 16:
         return least_rows, 32, 256, 4
     return (64, 64, 128, 4) if m <= 64 or m * n < 2**21 else (128, 128, 128, 3)

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
-from narrowlab.ops.codebook.cpu import impls
+from narrowlab.ops import native
 from narrowlab.ops.dispatch import Impl, Op
 from narrowlab.ops.self_check import ROWS, first_rows
 from narrowlab.ops.weight_only import cpu, cuda, reference
@@ -52,6 +52,6 @@ linear = Op(
     Impl("mma", cuda.mma, lambda _, x, *rest: x.shape[0] > FEW_TOKENS),
     Impl("decoded", _decoded),
     Impl("simt", cuda.simt),
-    *impls(cpu.linear),
+    *native.impls("codebook_cpu", cpu.linear),
     sample=_sample,
 )

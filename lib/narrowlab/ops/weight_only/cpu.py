@@ -31,13 +31,6 @@ def linear(
     norms = x.new_ones(n) if group else weight.scales.expand(n).contiguous()
     u = x.new_empty(x.shape[0], n, dtype=torch.float32 if activation else x.dtype)
     indexed = CodebookWeight(weight.codes, norms, _values(bits, group > 0), bits, n, k)
-    fill(
-        instruction_set,
-        u,
-        x,
-        indexed,
-        bias,
-        weight.scales.half() if group else weight.block_scales,
-        group,
-    )
+    blocks = weight.scales.half() if group else weight.block_scales
+    fill(instruction_set, u, x, indexed, bias, blocks, group, bits == 8)
     return activate(u, activation).to(x.dtype)
