@@ -51,5 +51,5 @@ def test_a_line_that_was_deleted_no_longer_counts():
 
 
 def test_a_released_notebooks_model_is_not_the_newer_parameter():
-    assert after(CELL, "model = torch.nn.Linear(16, 32)").shapes == ["smoke"]
+    assert after(CELL, "model = torch.nn.Linear(16, 32)").shapes == after(CELL).shapes
     assert after(CELL + "model = torch.nn.Linear(16, 32)").shapes == [(16, 32)]

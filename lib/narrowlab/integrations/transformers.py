@@ -47,6 +47,8 @@ class NarrowlabQuantizer(HfQuantizer):  # type: ignore[misc]
             raise ValueError("narrowlab cannot shard a model as it loads; use device_map")
         return config
 
+    update_tp_plan = update_attn_implementation  # that hook in transformers 5.17
+
     def _process_model_before_weight_loading(
         self, model: Any, device_map: Any = None, checkpoint_files: Any = None, **kwargs: Any
     ) -> None:

@@ -18,7 +18,10 @@ def count(weight: Tensor) -> int:
 
 
 def quantize(format: Format, weight: Tensor) -> Tensors:
-    """What `format.quantize` gives. A format with no declared layout gets all rows at once."""
+    """What `format.quantize` gives, but for the last bit of a scale that a GPU has searched.
+
+    A format with no declared layout gets all rows at once.
+    """
     n, k = weight.shape
     layout = format.layout((n, k))
     if isinstance(format, Scaled) and isinstance(format.codec, Nvfp4):
