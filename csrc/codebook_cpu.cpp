@@ -156,14 +156,18 @@ void multiply_one(const Problem& problem, Source& weights, int64_t begin, int64_
   std::vector<Vector> x(ceil_div(problem.k, RUN) * RUN_VECTORS);
   weights.arrange(0, 0, problem.k, x.data());
   for (int64_t row = begin; row < end; ++row) {
-    Run sums = {};
+    Run sums = {}, others = {};  // which take turns, so that no run waits for the last one's sum
     for (int64_t first = 0; first < problem.k; first += PANEL_COLUMNS) {
       const Vector* part = x.data() + first / LANES;
       weights.each_run(row, first, std::min(PANEL_COLUMNS, problem.k - first),
                        [&](int64_t at, const Run& run) {
-                         for (int i = 0; i < RUN_VECTORS; ++i) sums[i] += run[i] * part[at + i];
+                         for (int i = 0; i < RUN_VECTORS; ++i) {
+                           const Vector sum = others[i] + run[i] * part[at + i];
+                           others[i] = sums[i], sums[i] = sum;
+                         }
                        });
     }
+    for (int i = 0; i < RUN_VECTORS; ++i) sums[i] += others[i];
     for (int i = 1; i < RUN_VECTORS; ++i) sums[0] += sums[i];
     finish(problem, 0, row, total(sums[0]));
   }

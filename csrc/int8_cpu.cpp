@@ -216,12 +216,15 @@ extern "C" int gemm(void* const* tensors, const int64_t* sizes) {
   });
 }
 
-// For another library's sums. An `Epilogue`'s four tensors, and those; threads, m, and its sizes.
+// For another library's sums, of `count` outputs from `first`, which are whole multiples of 64 but
+// at the end. An `Epilogue`'s four tensors, and the sums; threads, m, its sizes, `first`, `count`.
 extern "C" int finish(void* const* tensors, const int64_t* sizes) {
   const Epilogue epilogue(tensors, sizes + 2);
-  return share(sizes[0], sizes[1], 16 * epilogue.n, [&](int64_t begin, int64_t end) {
+  const int64_t first = sizes[5], count = sizes[6];
+  return share(sizes[0], sizes[1], 16 * count, [&](int64_t begin, int64_t end) {
     for (int64_t token = begin; token < end; ++token)
-      for (int64_t row = 0; row < epilogue.n; row += 64)
-        epilogue.write_some<64>(token, row, static_cast<int32_t*>(tensors[4]) + token * epilogue.n + row);
+      for (int64_t i = 0; i < count; i += 64)
+        epilogue.write_some<64>(token, first + i,
+                                static_cast<int32_t*>(tensors[4]) + token * count + i);
   });
 }

@@ -34,7 +34,7 @@ def time_layers() -> None:
         {"M": m, "K": k, "N": n} for k, n in [(3072, 3072), (4096, 11008)] for m in (1, 16, 512)
     ]
     report = layer.run(
-        ["bf16", "fp32", *OURS, "int8", "qint8"], cases=cases, device="cpu", iterations=9
+        ["bf16", "fp32", *OURS, "int8", "qint8"], cases=cases, device="cpu", iterations=15
     )
     times = report.frame().pivot(index="contender", columns=["K", "M"], values="median_us") / 1e3
     best = times.loc[["bf16", "fp32"]].min()

@@ -83,7 +83,7 @@ class TestQuantizingWhileLoading:
         monkeypatch.setattr("narrowlab.nn.slices.LEAST", 1)
         weight = torch.randn(130, 250, device=device).bfloat16()
         whole, sliced = (encode(resolve(format), weight, sliced=way) for way in (False, True))
-        # The order of a GPU's sums follows the number of rows, and moves a searched scale's last bit.
+        # A GPU orders its sums by the number of rows, which moves a searched scale's last bit.
         torch.testing.assert_close(sliced, whole, rtol=2**-21 * weight.is_cuda, atol=0)
 
     @pytest.mark.slow

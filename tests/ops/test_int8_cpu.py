@@ -83,13 +83,21 @@ def packed(bits, n, k, group):
 
 
 def test_products_have_the_bits_of_the_reference(kernel):
-    for m, k, n in [(1, 1, 1), (2, 100, 37), (7, 1024, 13), (13, 257, 6), (70, 8208, 9)]:
+    for m, k, n in [
+        (1, 1, 1),
+        (2, 100, 37),
+        (7, 1024, 13),
+        (13, 257, 6),
+        (1, 32, 4097),
+        (3, 48, 4200),
+        (70, 8208, 9),
+    ]:
         a, b = int8(m, k), int8(n, k)
         for bias, dtype in [(None, FP32), (tokens(n), BF16), (tokens(n).half(), FP16)]:
             expected = scaled_gemm.reference(a, b, bias, dtype)
             assert torch.equal(cpu.scaled_gemm(kernel, a, b, bias, dtype), expected)
-            sums = (a.codes.long() @ b.codes.long().T).int()
-            assert torch.equal(cpu._product(kernel, "finish", a, b, bias, dtype, (sums,)), expected)
+            if k > 1 and cpu._has_exact_sums():
+                assert torch.equal(cpu.in_bands(kernel, a, b, bias, dtype), expected)
 
 
 @pytest.mark.parametrize("bits", ["ternary", *range(2, 9)])
@@ -126,7 +134,7 @@ def test_tokens_take_the_codes_of_the_reference(kernel, dtype):
 @pytest.mark.skipif(not cpp.has("avx512_vnni"), reason="needs VNNI")
 @pytest.mark.parametrize("name", ["convrot8", "convrotint4"])
 def test_many_tokens_go_to_onednn_and_give_the_same_bits(name):
-    layer, x = quantized(dense(), name), tokens(200, 256)
+    layer, x = quantized(dense(256, 4097), name), tokens(200, 256)
     with trace() as ran:
         y = layer(x)
     assert str(ran) == "quantize=avx512_vnni, gemm=onednn" and not ran.emulated

@@ -13,6 +13,7 @@ from narrowlab.runtime.builder import PlanBuilder
 
 # The tokens for which our kernel is the faster: one tile of AMX, and as found on an EPYC with VNNI.
 FEW_FOR_AMX, FEW_FOR_VNNI = 16, 48
+BAND = 4096  # rows of the weight that oneDNN takes at a time
 
 
 def is_unserved(_: Any, a: Matrix, *rest: Any) -> bool:
@@ -33,13 +34,17 @@ def unpack(instruction_set: str, b: Matrix) -> Tensor:
 def scaled_gemm(
     instruction_set: str, a: Matrix, b: Matrix, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    return _product(instruction_set, "gemm", a, b, bias, dtype, (a.codes, b.codes, b.ratios))
+    tensors, sizes = _epilogue(a, b, bias, dtype)
+    native.call_int8(
+        instruction_set, "gemm", (*tensors, a.codes, b.codes, b.ratios), *sizes, *_sizes(b)
+    )
+    return tensors[-1].to(dtype)
 
 
 def onednn(plan: PlanBuilder, y: Tensor, a: Matrix, *rest: Any) -> None:
-    require(a.is_integer and min(*y.shape, a.k) > 1, "needs int8 operands, and no size of 1")
+    require(a.is_integer and a.k > 1, "needs int8 operands, and K above 1")
     require(_has_exact_sums(), "needs a CPU on which oneDNN's sums do not saturate")
-    native.plan_call("int8_cpu", "avx512_vnni", _onednn, plan, y, a, *rest)
+    native.plan_call("int8_cpu", "avx512_vnni", in_bands, plan, y, a, *rest)
 
 
 @cache
@@ -49,29 +54,32 @@ def _has_exact_sums() -> bool:
     return bool((torch._int_mm(ends, ends.T) == 64 * 127**2).all())
 
 
-def _onednn(
+def in_bands(
     instruction_set: str, a: Matrix, b: Matrix, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    sums = torch._int_mm(
-        a.codes, (b.codes if b.encoding == "int8" else unpack(instruction_set, b)).T
-    )
-    return _product(instruction_set, "finish", a, b, bias, dtype, (sums,))
+    """A band's sums and unpacked codes reuse memory, where whole ones would take fresh pages."""
+    tensors, sizes = _epilogue(a, b, bias, dtype)
+    for first in range(0, b.rows, BAND):
+        rows = slice(first, first + BAND)
+        band = b._replace(codes=b.codes[rows], ratios=None if b.ratios is None else b.ratios[rows])
+        codes = band.codes if b.encoding == "int8" else unpack(instruction_set, band)
+        sums = torch._int_mm(a.codes, codes.T)
+        native.call_int8(instruction_set, "finish", (*tensors, sums), *sizes, first, band.rows)
+    return tensors[-1].to(dtype)
 
 
-def _product(
-    instruction_set: str,
-    function: str,
-    a: Matrix,
-    b: Matrix,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-    operands: tuple[Tensor | None, ...],
-) -> Tensor:
+def _epilogue(
+    a: Matrix, b: Matrix, bias: Tensor | None, dtype: torch.dtype
+) -> tuple[tuple[Any, ...], tuple[int, ...]]:
+    """Its tensors, of which y is the last; and m and its sizes."""
     y = a.scales.new_empty(a.rows, b.rows, dtype=dtype if dtype in native.FLOATS else None)
     bias = native.readable(bias)
-    sizes = a.rows, 0 if bias is None else bias.itemsize, y.itemsize, b.rows, *_sizes(b)
-    native.call_int8(instruction_set, function, (a.scales, b.scales, bias, y, *operands), *sizes)
-    return y if y.dtype == dtype else y.to(dtype)
+    return (a.scales, b.scales, bias, y), (
+        a.rows,
+        0 if bias is None else bias.itemsize,
+        y.itemsize,
+        b.rows,
+    )
 
 
 def _sizes(b: Matrix) -> tuple[int, ...]:
