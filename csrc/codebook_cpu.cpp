@@ -173,6 +173,34 @@ void multiply_one(const Problem& problem, Source& weights, int64_t begin, int64_
   }
 }
 
+#ifdef __AVX512BW__
+// Grouped int4 in half the instructions. The table is scaled instead of the weights, and a byte's
+// nibbles go to two vectors, which meet the even and the odd columns of x.
+void multiply_one(const Problem& problem, Weights<4, BY_GROUPS>&, int64_t begin, int64_t end) {
+  const int64_t k = problem.k, runs = problem.group / RUN;
+  std::vector<Vector> x(k / LANES);
+  for (int64_t i = 0; i < k; ++i) x[i / RUN * 2 + i % 2][i % RUN / 2] = problem.x[i];
+  const Vector centroids = _mm512_loadu_ps(problem.centroids);
+  const auto* bytes = reinterpret_cast<const __m128i*>(problem.indices) + begin * k / RUN;
+  const auto* scales = reinterpret_cast<const int16_t*>(problem.block_scales);
+  scales += begin * k / problem.group;
+  for (int64_t row = begin; row < end; ++row) {
+    Vector even = {}, odd = {}, other_even = {}, other_odd = {};
+    for (const Vector* part = x.data(); part < x.data() + x.size();) {
+      const __m512 table = centroids * Vector(_mm512_cvtph_ps(_mm256_set1_epi16(*scales++)));
+      __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(bytes) + 4096));
+      for (int64_t run = 0; run < runs; ++run, part += 2) {
+        const __m512i pairs = _mm512_cvtepu8_epi32(_mm_loadu_si128(bytes++));
+        even += Vector(_mm512_permutexvar_ps(pairs, table)) * part[0];
+        odd += Vector(_mm512_permutexvar_ps(_mm512_srli_epi32(pairs, 4), table)) * part[1];
+        std::swap(even, other_even), std::swap(odd, other_odd);
+      }
+    }
+    finish(problem, 0, row, total((even + odd) + (other_even + other_odd)));
+  }
+}
+#endif
+
 template <class Source>
 void multiply_many(const Problem& problem, Source& weights, int64_t begin, int64_t end) {
   const int64_t most = std::min(BLOCK_TOKENS, problem.m), panels = ceil_div(end - begin, ROWS);
