@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from narrowlab.formats.base import Format, Tensors
+from narrowlab.runtime.stand_in import ALIGNMENT
 
 # Libraries take a module's dtype from its first parameter. Without a bias, that is this empty one.
 FLOAT_LIKE = "float_like"
-ALIGNMENT = 16
 
 
 def parameter(tensor: Tensor) -> nn.Parameter:

@@ -39,8 +39,10 @@ def instruction_sets() -> list[str]:
 
 
 def has(instruction_set: str) -> bool:
-    base, capability, _ = EXTENSIONS.get(instruction_set, (instruction_set, "architecture", []))
-    return base in instruction_sets() and bool(torch.cpu.get_capabilities().get(capability))
+    if instruction_set not in EXTENSIONS:
+        return instruction_set in instruction_sets()
+    base, capability, _ = EXTENSIONS[instruction_set]
+    return has(base) and bool(torch.cpu.get_capabilities().get(capability))
 
 
 def flags_for(instruction_set: str) -> list[str]:

@@ -51,9 +51,8 @@ class Launch(NamedTuple):
     kernel: Kernel
     grid: tuple[int, int]
     arguments: bytes
-    pointers: tuple[
-        int, ...
-    ]  # in pairs: a place in `arguments`, and the slot whose address it gains
+    # In pairs: a place in `arguments`, and the slot whose address it gains.
+    pointers: tuple[int, ...]
     maps: tuple[Boxes, ...]
 
 

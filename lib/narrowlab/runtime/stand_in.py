@@ -12,7 +12,7 @@ ALIGNMENT = 16  # of the addresses that kernels take
 
 class StandIn:
     """Planners take it for a `Tensor`, whose layout and views it has. A meta tensor would serve,
-    at five times the cost.
+    but costs more to make and to read.
     """
 
     __slots__ = ("dtype", "is_dense", "offset", "shape", "skew", "slot", "strides")

@@ -1,6 +1,6 @@
 """Triton as a compiler alone: its kernels are loaded and launched as those of `csrc/` are.
 
-Triton's own launcher costs the host five times as much, and has to be built by a C compiler.
+Triton's own launcher costs the host more, and has to be built by a C compiler.
 """
 
 import re

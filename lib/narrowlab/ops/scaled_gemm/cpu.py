@@ -74,12 +74,8 @@ def _epilogue(
     """Its tensors, of which y is the last; and m and its sizes."""
     y = a.scales.new_empty(a.rows, b.rows, dtype=dtype if dtype in native.FLOATS else None)
     bias = native.readable(bias)
-    return (a.scales, b.scales, bias, y), (
-        a.rows,
-        0 if bias is None else bias.itemsize,
-        y.itemsize,
-        b.rows,
-    )
+    sizes = a.rows, 0 if bias is None else bias.itemsize, y.itemsize, b.rows
+    return (a.scales, b.scales, bias, y), sizes
 
 
 def _sizes(b: Matrix) -> tuple[int, ...]:
