@@ -16,7 +16,7 @@ expected = load_file(folder / "expected.safetensors")
 
 
 def load(name):
-    if name == "pipeline":
+    if name.startswith("pipeline-"):
         absent = ("vae", "text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2")
         options = dict.fromkeys(absent) | {"dtype": torch.bfloat16}
         return FluxPipeline.from_pretrained(folder / name, **options).transformer

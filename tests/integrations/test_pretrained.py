@@ -173,7 +173,7 @@ class TestQuantizingWhileLoading:
 class TestRoundTrips:
     @pytest.mark.parametrize("names", [["w4a16"], pytest.param(FAMILIES, marks=pytest.mark.slow)])
     def test_in_a_new_process(self, load, tmp_path, names):
-        """Its last case is a pipeline. The process imports narrowlab only after it has failed."""
+        """The last cases are pipelines. The process imports narrowlab only after it has failed."""
         expected = {}
         for kind in MODELS:
             for index, format in enumerate(names):
@@ -183,8 +183,10 @@ class TestRoundTrips:
                 size = "1GB" if index % 2 else "20KB"
                 model.save_pretrained(tmp_path / f"{kind}-{format}", max_shard_size=size)
                 expected[f"{kind}-{format}"] = run(model)
-        flux_pipeline(model := load("flux", "w4a16")).save_pretrained(tmp_path / "pipeline")
-        expected["pipeline"] = run(model)
+        for format in names:
+            model, name = load("flux", format), f"pipeline-{format}"
+            flux_pipeline(model).save_pretrained(tmp_path / name)
+            expected[name] = run(model)
         save_file(expected, tmp_path / "expected.safetensors")
         script = ROOT / "tests" / "integrations" / "reload_pretrained.py"
         done = subprocess.run([sys.executable, script, tmp_path], capture_output=True, text=True)
