@@ -60,7 +60,7 @@ def test_a_layer_of_any_shape_is_checked(tmp_path):
     given |= {"bias": True, "isolate": False, "cache": "warm", "iterations": 1, "out": tmp_path}
     result = codebook.run(codebook.Parameters.resolve(device="cpu", **given)).result
     for name in ("packed", "decode_each_call", "bf16"):
-        assert result.metric("rel_rmse", name) < (2**-7 if name == "bf16" else 1e-6)
+        assert result.metric("rmse", name) < (2**-7 if name == "bf16" else 1e-6)
 
 
 def test_the_thread_count_holds_for_the_run_alone(tmp_path):

@@ -57,6 +57,31 @@ def test_auto_must_be_near_our_best_and_ahead_of_the_better_baseline(times, reas
     assert row[1] == (f"rejected: {reason}" if reason else "accepted")
 
 
+def test_the_finding_names_the_sizes_at_which_each_width_wins_and_loses():
+    gains = {1: 3.5, 4: 3.2, 16: 2.5, 64: 1.4, 128: 1.1, 256: 0.95, 1024: 0.8, 4096: 0.9}
+    rows = [
+        Row(
+            case={"op": "linear", "bits": 4, "M": m, "K": k, "N": 64},
+            contender=name,
+            mode={"compiled": False, "clock": "device"},
+            metrics={"median_us": time, "rel_error": error},
+            samples_us=[time] * 3,
+        )
+        for m, gain in gains.items()
+        for k, share in ((64, 1), (128, 0.9 if m == 128 else 1))
+        for name, time, error in (("bf16", 10 * gain * share, 0), ("auto", 10, 0.15))
+    ]
+    about = {"parameters": {}, "environment": {"device": "H100"}, "definitions": {"code": "1"}}
+    report = draw(Result(study="ffn", complete=True, rows=rows, **about))
+    assert report.finding.startswith(
+        "On H100, in device time, w4a16 runs at 1.40× to 3.50× bf16 at M = 1 to 64, 0.99× to 1.10× "
+        "at M = 128, 0.80× to 0.95× at M = 256 to 4096, with 15% output error and 4.5 bits"
+    )
+    assert not report.warnings
+    old = draw(report.result.model_copy(update={"definitions": {}}))
+    assert old.warnings[0].startswith("Errors too low")
+
+
 def test_strict_fails_after_the_report_is_written(tmp_path):
     """The baseline is missing from the stored run, so the verdict does not depend on any timing."""
     options = {"device": "cpu", "shapes": "64x64", "bits": "W8", "M": 1, "cache": "warm"}

@@ -16,6 +16,7 @@ from torch import nn
 import narrowlab as nl
 import zimage_support
 from narrowlab.bench import images as metrics
+from narrowlab.bench import offset_in
 from narrowlab.bench.models import solver
 from narrowlab.bench.models.sensitivity import sensitivity
 from narrowlab.bench.parameters import ParameterError
@@ -121,7 +122,9 @@ def test_a_module_gets_its_bits_where_they_matter(tmp_path):
     result, recipe = report.result, tmp_path / "a" / "recipe-5.9-bits.json"
     assert json.loads(recipe.read_text())["layers"] == {"loud": "codebook7", "quiet": "codebook3"}
     assert same_state(module, before) and module.training and module.loud.weight.requires_grad
-    held_out = nl.quantize(before, recipe)(x[4:], 0.01)["y"], module(x[4:], 0.01)["y"]
+    ours, exact = (one(x[4:], 0.01)["y"] for one in (nl.quantize(before, recipe), module))
+    offsets = torch.stack([offset_in(item, [module]) for item in exact])[:, None]
+    held_out = ours - offsets, exact - offsets
     reported = result.metric("rel_error", "recipe 5.9 bits", mode=QUALITY)
     assert reported == pytest.approx(error(*held_out), rel=1e-3)
     assert {row.status for row in result.rows if row.contender == "broken"} == {"wrong"}

@@ -16,15 +16,15 @@ HOSTILE = ["</script><img src=//example.invalid/x onerror=alert(1)>", "=1+1|x", 
 
 def test_the_finding_says_what_won_by_how_much_and_at_what_error():
     assert draw(synthetic()).finding == (
-        "fp8 is fastest in device time: 2.00× bf16 at 3.7% output error. Of those that beat bf16, "
-        "convrot8 is the most accurate: 1.25× bf16 at 1.2% output error."
+        "In device time, fp8 is fastest at M = 1 to 2: 2.00× bf16 at 3.7% output error. Of those "
+        "that beat bf16, convrot8 is the most accurate: 1.25× bf16 at 1.2% output error."
     )
 
 
 @pytest.mark.parametrize(
     ("contenders", "phrase"),
     [
-        ({"bf16": (100, 0), "a": (200, 0.1)}, "Nothing clearly beats bf16"),
+        ({"bf16": (100, 0), "a": (200, 0.1)}, "nothing clearly beats bf16"),
         ({"bf16": (100, 0), "a": (50, 0.1), "b": (50, 0.1)}, "ties with"),
         ({"bf16": (100, 0)}, "Nothing was measured"),
         ({"a": (100, 0)}, "Nothing was measured"),
@@ -39,8 +39,8 @@ def test_the_finding_does_not_average_over_cases_whose_winners_differ():
     slow = result.select("fp8", {"M": 1})[0]
     slow.samples_us, slow.metrics["median_us"] = [4 * one for one in slow.samples_us], 200
     assert draw(result).finding == (
-        "The fastest in device time depends on the case: bf16 on 1×64→64; "
-        "fp8 on 2×64→64 (2.00× bf16 at 3.7% output error)."
+        "In device time, the fastest depends on the case. It is bf16 itself at M = 1; "
+        "fp8 at M = 2 (2.00× bf16, 3.7% output error)."
     )
 
 
@@ -71,7 +71,7 @@ def test_reference_runs_draw_offline(path, tmp_path, open_offline):
     report = draw(store.read(path))
     report.save(tmp_path / "report.html")
     page = open_offline(report.path)
-    assert report.result.complete and not report.warnings
+    assert report.result.complete and not any("INCOMPLETE" in one for one in report.warnings)
     assert 0 < page.locator(".chart").count() == page.locator(".chart:has(.trace, .hm)").count()
     assert page.locator(".chart, narrowlab-wipe").first.bounding_box()["y"] < 300
 

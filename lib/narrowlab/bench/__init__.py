@@ -2,7 +2,7 @@
 
 from narrowlab.bench import shapes
 from narrowlab.bench.case import Case
-from narrowlab.bench.error import relative_error
+from narrowlab.bench.error import offset_in, relative_error
 from narrowlab.bench.parameters import (
     ParameterError,
     Parameters,
@@ -19,6 +19,6 @@ from narrowlab.views import load
 
 __all__ = [
     "CONTROL", "Case", "Checked", "Entry", "ParameterError", "Parameters", "Skipped", "Stopwatch",
-    "Study", "Timed", "Warm", "WithFormats", "WithLayers", "Wrong", "fields", "load", "parsing",
-    "relative_error", "shapes", "study",
+    "Study", "Timed", "Warm", "WithFormats", "WithLayers", "Wrong", "fields", "load", "offset_in",
+    "parsing", "relative_error", "shapes", "study",
 ]  # fmt: skip

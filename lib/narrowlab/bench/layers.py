@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from narrowlab.bench.error import relative_error
+from narrowlab.bench.error import offset_in, relative_error, rounding_of
 from narrowlab.bench.executed import Forward, Products, eager
 from narrowlab.bench.runner import Checked, Skipped, Wrong
 from narrowlab.bench.timing import Copies
@@ -171,9 +171,11 @@ class LayerCheck:
             y = self.layer(spare)
         if not torch.equal(spare, judged):
             raise Wrong("it overwrote its input")
+        exact = self.dense(x)
+        bias = offset_in(exact, [self.dense])
         checked.metrics |= {
-            "kernel_error": within(y, *self.reference(judged), "output"),
-            "rel_error": relative_error(y if judged is x else self.layer(x), self.dense(x)),
+            "kernel_error": within(y, *self.reference(judged), "output", bias),
+            "rel_error": relative_error(y if judged is x else self.layer(x), exact, bias),
         }
         return checked
 
@@ -244,8 +246,13 @@ class LayerCheck:
         return Checked(f"{self.format.library}: {ran_as}", self._is_opaque and not products.narrow)
 
 
-def within(actual: Tensor, expected: Tensor, tolerance: float, what: str) -> float:
-    error = relative_error(actual, expected)
+def within(
+    actual: Tensor, expected: Tensor, tolerance: float, what: str, offset: Tensor | None = None
+) -> float:
+    error = relative_error(actual, expected, offset)
+    if actual.is_floating_point():
+        roundoff = min(tolerance, torch.finfo(actual.dtype).eps / 2)
+        tolerance += rounding_of(offset, expected, roundoff)
     if not error <= tolerance:
         reason = f"its {what} is {error:.3g} from its reference, and {tolerance:.3g} is allowed"
         raise Wrong(reason, error)

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import starmap
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from narrowlab.bench.error import relative_error
+from narrowlab.bench.error import offset_in, relative_error
 from narrowlab.bench.executed import Forward
 from narrowlab.bench.layers import KERNEL_TOLERANCE, within
 from narrowlab.bench.runner import Checked, Wrong
@@ -17,6 +18,7 @@ from narrowlab.bench.timing import Copies
 from narrowlab.nn.storage import leaves, resident_bytes
 
 FP32_TOLERANCE = 2**-10  # it may run as TF32
+FOUND = "found"
 
 
 @dataclass
@@ -29,7 +31,8 @@ class Warm:
 class Timed:
     """Time `function(*arguments)`, once its output is within `tolerance` of `expect`.
 
-    The error is ‖output − expect‖/‖expect‖. With no `expect`, `check` or `checked`, the baseline's
+    The error is ‖output − expect‖/‖expect − offset‖, where `offset` is by default the biases and
+    residuals that are found in `expect`. With no `expect`, `check` or `checked`, the baseline's
     output is expected. Tensors and modules among `function` and `arguments` are copied, so that
     each call finds them out of the cache. docs/studies.md describes the other options.
     """
@@ -41,6 +44,7 @@ class Timed:
         expect: Any = None,
         tolerance: float | None = None,
         exact: Any = None,
+        offset: Any = FOUND,
         metric: str = "rel_error",
         check: Callable[[Any], dict[str, float]] | None = None,
         checked: Checked | None = None,
@@ -58,6 +62,7 @@ class Timed:
         self.parts, self.expect, self.tolerance = (function, *arguments), expect, tolerance
         self.exact, self.metric, self.check, self.checked = exact, metric, check, checked
         self.impl, self.step, self.compiler, self.peak = impl, step, compiler, peak
+        self.offset = offset
         self.flops, self.bytes_read, self.bytes_written = flops, bytes_read, bytes_written
 
     def verify(self, output: Any) -> dict[str, float]:
@@ -65,12 +70,24 @@ class Timed:
         metrics = {}
         if self.expect is not None:
             errors = [
-                within(a, b, self._tolerance(a), "output") for a, b in _pairs(output, self.expect)
+                within(a, b, self._tolerance(a), "output", offset)
+                for a, b, offset in self._compared(output, self.expect)
             ]
             metrics["kernel_error" if self.exact is not None else self.metric] = max(errors)
         if self.exact is not None:
-            metrics[self.metric] = max(relative_error(*pair) for pair in _pairs(output, self.exact))
+            metrics[self.metric] = max(starmap(relative_error, self._compared(output, self.exact)))
         return metrics | (self.check(output) if self.check else {})
+
+    def _compared(self, output: Any, expected: Any) -> list[tuple[Tensor, Tensor, Tensor | None]]:
+        pairs = _pairs(output, expected)
+        if self.offset is FOUND:
+            parts = list(held(self.parts))
+            return [(a, b, offset_in(b, parts)) for a, b in pairs]
+        is_listed = isinstance(self.offset, list | tuple)
+        offsets = self.offset if is_listed else [self.offset] * len(pairs)
+        if len(offsets) != len(pairs) or not all(isinstance(x, Tensor | None) for x in offsets):
+            raise TypeError("offset must be a tensor or None, or a list with one for each output")
+        return [(*pair, offset) for pair, offset in zip(pairs, offsets, strict=True)]
 
     def _tolerance(self, output: Tensor) -> float:
         if self.tolerance is not None:

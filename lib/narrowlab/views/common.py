@@ -15,6 +15,11 @@ CEILINGS = {
     "tflops_16": ("GEMM ceiling, dense", "TFLOP/s"),
 }
 
+HIDDEN_BY = {
+    "ffn": "the output's bias hid most of a block's error",
+    "vram_drift": "the residual hid part of the drift",
+}
+
 
 def context(result: Result) -> str:
     facts = result.environment
@@ -65,6 +70,8 @@ def warnings(result: Result) -> list[str]:
             found.append(
                 f"{phrase.format(count(len(names), 'row'))} ({few(dict.fromkeys(names))})."
             )
+    if result.study in HIDDEN_BY and result.rows and not result.definitions:
+        found.append(f"Errors too low: in this run's release, {HIDDEN_BY[result.study]}.")
     return found
 
 

@@ -5,60 +5,79 @@ from typing import Any
 
 import pandas as pd
 
-from narrowlab.results.frame import against, average
+from narrowlab.results.frame import SPEEDUP, against, average
 from narrowlab.results.schema import CONTROL, Result
-from narrowlab.results.wording import count, few
-from narrowlab.views import figures
+from narrowlab.results.wording import count
+from narrowlab.views import figures, headline
 from narrowlab.views.columns import Spec, table
 from narrowlab.views.sections import Section
-from narrowlab.views.tables import percent
 
-CLOCKS = {"device": "in device time", "wall": "by the wall clock"}
+NEAR = 1.02  # a lead of less is a tie, whatever the intervals say
 
 
 def finding(result: Result, timed: pd.DataFrame) -> str:
     """From the most telling mode, which `timed` starts with."""
     base, timed = result.baseline, timed.dropna(subset="speedup")
     timed = timed[timed.timing.isin(timed.timing[:1])]
+    if not any(timed.contender != base):
+        return f"Nothing was measured beside {base}."
+    lead, found = headline.setting(result, timed), _regions(timed, base)
+    if len(found) > 1 or len(found[0].outcomes) > 1:
+        phrases = [_winner(one, base) for one in found]
+        return f"{lead} the fastest depends on the case. It is {'; '.join(phrases)}."
     scores = [one for one in _best_of_each(average(timed)).itertuples() if one.contender != base]
     if not scores:
         return f"Nothing was measured beside {base} on every case."
-    first, clock = scores[0], CLOCKS.get(scores[0].clock, "")
 
-    def figures(*rows: Any) -> str:
-        ends = (f"{end(one.speedup for one in rows):.2f}" for end in (min, max))
-        speeds = "–".join(dict.fromkeys(ends))
-        errors = [one.error for one in rows if pd.notna(one.error)]
-        return f"{speeds}× {base}" + (f" at {percent(max(errors))} output error" if errors else "")
+    def figures(mean: Any) -> str:
+        rows = timed[(timed.contender == mean.contender) & (timed["mode"] == mean.mode)]
+        ends, cost = headline.span(rows.speedup), headline.cost(rows)
+        ends = f" ({ends} by case)" * (" to " in ends)
+        return f"{mean.speedup:.2f}× {base}{ends}" + f" at {cost}" * bool(cost)
 
-    if winners := _winners(timed):
-        phrases = [
-            f"{label} on {few((one.case for one in rows), 1)}"
-            + f" ({figures(*rows)})" * (label != base)
-            for label, rows in winners.items()
-        ]
-        return f"The fastest {clock} depends on the case: {'; '.join(phrases)}."
+    first, where = scores[0], found[0].where
     if not (faster := [one for one in scores if one.speedup_low > 1]):
         closest = f"The closest is {first.label}: {figures(first)}."
-        return f"Nothing clearly beats {base} {clock}. {closest}"
-    verb = "is fastest"
+        return f"{lead} nothing clearly beats {base} {where}. {closest}"
+    first, verb = faster[0], "is fastest"
     if len(faster) > 1 and faster[1].speedup_high >= first.speedup_low:
         verb = f"ties with {faster[1].label} for fastest"
-    sentence = f"{first.label} {verb} {clock}: {figures(first)}."
+    sentence = f"{lead} {first.label} {verb} {where}: {figures(first)}."
     if (accurate := min(faster, key=lambda one: one.error)).error < 0.99 * first.error:
         sentence += f" Of those that beat {base}, {accurate.label} is the most accurate: "
         sentence += f"{figures(accurate)}."
     return sentence
 
 
-def _winners(timed: pd.DataFrame) -> dict[str, list[Any]]:
-    """The cases that each wins. Empty if one contender wins or ties on all of them."""
-    winners, everywhere = defaultdict(list), set(timed.contender)
-    for _, rows in timed.groupby("case", sort=False):
-        best = next(_best_of_each(rows).itertuples())
-        winners[best.label].append(best)
-        everywhere &= set(rows[rows.speedup_high >= best.speedup_low].contender)
-    return {} if everywhere else winners
+def _winner(region: headline.Region, base: str) -> str:
+    names, rows = " or ".join(region.outcomes), region.rows
+    if region.outcomes == [base]:
+        return f"{base} itself {region.where}"
+    cost = headline.cost(rows[rows.label != base])
+    figures = f"{headline.span(rows.speedup)} {base}" + f", {cost}" * bool(cost)
+    return f"{names}{', by shape,' * (len(region.outcomes) > 1)} {region.where} ({figures})"
+
+
+def _regions(timed: pd.DataFrame, base: str) -> list[headline.Region]:
+    winners = _winners(timed, base)
+    return headline.regions(winners, list(winners.label))
+
+
+def _winners(timed: pd.DataFrame, base: str) -> pd.DataFrame:
+    """A row for each case. Ties go to whoever ties most often, so that noise names no winner."""
+    cases, tied = defaultdict(list), []
+    for one in timed[["case", "label", "compiled", "error", *SPEEDUP]].itertuples():
+        cases[one.case].append(one)
+    for rows in cases.values():
+        best = max(rows, key=lambda one: one.speedup)
+        least = min(best.speedup_low, best.speedup / NEAR)
+        tied.append([one for one in rows if one.speedup_high >= least])
+    often = Counter(one.label for rows in tied for one in rows)
+
+    def rank(one: Any) -> tuple[Any, ...]:
+        return -often[one.label], one.label != base, one.compiled, round(one.error, 3), one.label
+
+    return timed.loc[[min(rows, key=rank).Index for rows in tied]]
 
 
 def _best_of_each(scores: pd.DataFrame) -> pd.DataFrame:
@@ -66,7 +85,7 @@ def _best_of_each(scores: pd.DataFrame) -> pd.DataFrame:
     best: dict[tuple[str, str], Any] = {}
     for one in scores.sort_values("compiled", kind="stable").itertuples():
         known = best.setdefault((one.timing, one.contender), one)
-        if one.speedup_low > 1.02 * known.speedup_high:
+        if one.speedup_low > NEAR * known.speedup_high:
             best[one.timing, one.contender] = one
     return _fastest_first(scores[scores.index.isin([one.Index for one in best.values()])])
 
@@ -107,7 +126,8 @@ def sections(result: Result, timed: pd.DataFrame, control: str) -> dict[str, Sec
     summary = table(means, *columns, folded="These means as a table, for every mode")
     text = (
         "Whiskers are 95% intervals. Device time leaves out the host; the wall clock does not. "
-        f"Error is the distance from the reference's output, relative to its size. {control}"
+        "Error is the distance from the reference's output, relative to its size without any bias "
+        f"or residual. {control}"
     )
 
     # Compiled comes first, since that is how libraries are meant to be run.

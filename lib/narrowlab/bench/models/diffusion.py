@@ -42,8 +42,9 @@ class Denoising(Task):
         reference = self._judge.reference
         drawn = reference if model is self.dense else self.sampler.all_images(model)
         checked = Checked("", **self._judge(drawn)._asdict(), files={"": contact_sheet(drawn)})
-        checked.metrics["rel_error"] = relative_error(drawn, reference)
-        checked.series["rel_error"] = list(map(relative_error, drawn, reference))
+        greys = reference.float().mean((1, 2, 3), keepdim=True)  # brightness would hide an error
+        checked.metrics["rel_error"] = relative_error(drawn, reference, greys)
+        checked.series["rel_error"] = list(map(relative_error, drawn, reference, greys))
         return checked
 
     def time_us(self, model: nn.Module) -> float:

@@ -27,8 +27,8 @@ class NextToken(Task):
         spread = p.sqrt() * signs
         return spread - p * spread.sum(-1, keepdim=True)
 
-    def scale(self, output: Tensor) -> float:
-        return 2.0 * len(output)
+    def scale(self, call: Call) -> float:
+        return 2.0 * call[1]["input_ids"].numel()
 
     @torch.no_grad()
     def judge(self, model: nn.Module) -> Checked:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from narrowlab.bench.error import offset_in
 from narrowlab.bench.models.task import Task
 
 
@@ -51,21 +52,22 @@ def sensitivity(
     gates = {name: torch.zeros((), device=task.device, requires_grad=True) for name in converted}
     squares = {name: torch.zeros(2, device=task.device) for name in converted}  # of δ, and of y
 
-    def perturb(name: str, _: nn.Module, inputs: tuple[Any, ...], y: Tensor) -> Tensor:
+    def perturb(name: str, layer: nn.Module, inputs: tuple[Any, ...], y: Tensor) -> Tensor:
         with torch.no_grad():
             error = converted[name].forward(inputs[0]) - y
-            squares[name] += torch.stack([error.float().square().sum(), y.float().square().sum()])
+            product = y.float() - (0 if (bias := offset_in(y, [layer])) is None else bias)
+            squares[name] += torch.stack([error.float().square().sum(), product.square().sum()])
         return y + gates[name] * error
 
     # Every format gets the same directions, so that their luck cancels in a comparison.
     generator = torch.Generator(task.device).manual_seed(seed)
     repeats = math.ceil(probes / len(task.choosing))
-    harm, scale = torch.zeros(len(gates), dtype=torch.float64), 0.0
+    harm = torch.zeros(len(gates), dtype=torch.float64)
+    scale = sum(map(task.scale, task.choosing))
     with _hooked(task.dense, converted, perturb), torch.enable_grad():
         for call in task.choosing:
             if not (output := task.run(task.dense, call)).requires_grad:
                 raise RuntimeError("no gradient leads from the model's output back to its layers")
-            scale += task.scale(output.detach())
             for remaining in reversed(range(repeats)):
                 signs = torch.empty_like(output).bernoulli_(0.5, generator=generator) * 2 - 1
                 slopes = torch.autograd.grad(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from narrowlab.bench.error import relative_error
+from narrowlab.bench.error import offset_in, relative_error
 from narrowlab.bench.runner import Checked
 from narrowlab.runtime.device import synchronize
 
@@ -25,27 +25,41 @@ class Task:
         self.choosing, self.held_out = choosing, held_out
 
     def run(self, model: nn.Module, call: Call) -> Tensor:
+        return self._compared(self._floats(model, call)).float()
+
+    @torch.no_grad()
+    def offset(self, call: Call) -> Tensor:
+        """The biases and residuals in the dense model's output, which would hide an error."""
+        parts, floats = [self.dense, *tree_leaves(call)], self._floats(self.dense, call)
+        found = [
+            (offset_in(one, parts), torch.zeros_like(one, dtype=torch.float32)) for one in floats
+        ]
+        return self._compared([zeros if one is None else zeros + one for one, zeros in found])
+
+    def _floats(self, model: nn.Module, call: Call) -> list[Tensor]:
         args, kwargs = tree_map_only(Tensor, lambda one: one.to(self.device, copy=True), call)
         output = model(*args, **kwargs)
         leaves = tree_leaves(dict(output) if isinstance(output, Mapping) else output)
         floats = [one for one in leaves if isinstance(one, Tensor) and one.is_floating_point()]
         if not floats:
             raise TypeError("the model returns no floats to compare; wrap it so that it does")
-        return self._compared(floats).float()
+        return floats
 
     def direction(self, output: Tensor, signs: Tensor) -> Tensor:
         """From random `signs`, a vector v for which a change δ does a mean harm of (v·δ)²."""
         return signs
 
-    def scale(self, output: Tensor) -> float:
-        """What the harm to `output` is a share of."""
-        return float(output.square().sum())
+    @torch.no_grad()
+    def scale(self, call: Call) -> float:
+        """What the harm to the output of `call` is a share of."""
+        return float((self.run(self.dense, call) - self.offset(call)).square().sum())
 
     @torch.no_grad()
     def judge(self, model: nn.Module) -> Checked:
         outputs = [self.run(model, call).cpu() for call in self.held_out]
-        whole = relative_error(torch.cat(outputs), torch.cat(self.expected))
-        each = list(map(relative_error, outputs, self.expected))
+        offsets = [self.offset(call).cpu() for call in self.held_out]
+        whole = relative_error(*map(torch.cat, (outputs, self.expected, offsets)))
+        each = list(map(relative_error, outputs, self.expected, offsets))
         return Checked("", metrics={"rel_error": whole}, series={"rel_error": each})
 
     @torch.no_grad()

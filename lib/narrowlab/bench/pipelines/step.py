@@ -12,13 +12,15 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from narrowlab.bench import layers
-from narrowlab.bench.error import relative_error
+from narrowlab.bench.error import offset_in, relative_error, rounding_of
 from narrowlab.bench.pipelines.preflight import Setup
 from narrowlab.bench.pipelines.sampler import Sampler
 from narrowlab.bench.runner import Checked
 from narrowlab.formats.registry import AnyFormat
 from narrowlab.integrations.fusion import fusable_blocks
 from narrowlab.nn.dense import shape_of
+
+BLOCK_ERRORS = ("block_fusion_error", "block_format_error", "block_rounding")
 
 
 class Step:
@@ -29,6 +31,7 @@ class Step:
         with self.dense.register_forward_pre_hook(self._record, with_kwargs=True):
             sampler.one_image(self.dense)
         self.expected = self(self.dense)
+        self.bias = self._output_bias()
         with FlopCounterMode(display=False) as counter:
             self(self.dense)
         self.total_flops = counter.get_total_flops()
@@ -51,7 +54,7 @@ class Step:
         return _flattened(denoiser(*self.args, **self.kwargs))
 
     def error(self, denoiser: nn.Module) -> float:
-        return relative_error(self(denoiser), self.expected)
+        return relative_error(self(denoiser), self.expected, self.bias)
 
     def flops(self, format: AnyFormat | None) -> dict[str, dict[int, float]]:
         """The denoiser's alone, so an image's floor leaves out the text encoder and the VAE."""
@@ -76,15 +79,23 @@ class Step:
         return checked
 
     def block_errors(self, unfused: nn.Module, fused: nn.Module) -> dict[str, list[float]]:
-        """For each block on the dense model's own input: what fusing changes, and the format."""
-        errors: dict[str, list[float]] = {"block_fusion_error": [], "block_format_error": []}
+        """For each block on the dense model's own input: what fusing changes, and the format.
+
+        Both are relative to what the block adds to its input. The third is what rounding explains.
+        """
+        errors: dict[str, list[float]] = {name: [] for name in BLOCK_ERRORS}
 
         def compare(name: str, _: nn.Module, args: Any, kwargs: Any, exact: Any) -> None:
             # Not through their hooks, since the unfused model may be the dense one.
             blocks = unfused.get_submodule(name), fused.get_submodule(name)
             plain, quick = (block.forward(*args, **kwargs) for block in blocks)
-            for series, pair in zip(errors.values(), [(quick, plain), (plain, exact)], strict=True):
-                series.append(float(f"{relative_error(*map(_flattened, pair)):.3g}"))
+            plain, quick, exact = map(_flattened, (plain, quick, exact))
+            inputs = [one.flatten() for one in tree_leaves((args, kwargs)) if torch.is_tensor(one)]
+            residual = offset_in(exact, [self.dense.get_submodule(name), *inputs])
+            found = relative_error(quick, plain, residual), relative_error(plain, exact, residual)
+            rounding = rounding_of(residual, exact, torch.finfo(exact.dtype).eps)  # of two sums
+            for series, value in zip(errors.values(), (*found, rounding), strict=True):
+                series.append(float(f"{value:.3g}"))
 
         with ExitStack() as hooks:
             for name, block in fusable_blocks(self.dense).items():
@@ -92,6 +103,19 @@ class Step:
                 hooks.enter_context(block.register_forward_hook(hook, with_kwargs=True))
             self(self.dense)
         return errors
+
+    def _output_bias(self) -> Tensor | None:
+        """The output when the last layer gives its bias alone, however it is reshaped after."""
+        kinds, called = (nn.Linear, nn.Conv2d), list[Any]()
+        with ExitStack() as hooks:
+            for layer in (one for one in self.dense.modules() if isinstance(one, kinds)):
+                hooks.enter_context(layer.register_forward_hook(lambda one, *_: called.append(one)))
+            self(self.dense)
+        if not called or called[-1].bias is None:
+            return None
+        with called[-1].register_forward_pre_hook(lambda _, args: torch.zeros_like(args[0])):
+            bias = self(self.dense)
+        return bias if relative_error(bias, self.expected) < 1 else None
 
     def _record(self, _: nn.Module, args: Any, kwargs: Any) -> None:
         if not self.per_image:
