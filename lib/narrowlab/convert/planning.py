@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from narrowlab.convert.patterns import Patterns, as_list, best_match
+from narrowlab.convert.patterns import PatternIndex, Patterns, as_list, best_match
 from narrowlab.convert.recipe import as_recipe
 from narrowlab.formats.base import Format, Shape
 from narrowlab.formats.custom import Custom
@@ -21,12 +21,13 @@ from narrowlab.nn.embedding import owner_class
 from narrowlab.nn.owner import MatrixOwner, matrix_of
 from narrowlab.nn.quantized import encode
 from narrowlab.nn.storage import is_sharded, leaves, storage_id
-from narrowlab.results.wording import suggest
+from narrowlab.results.wording import few, suggest
 
 if TYPE_CHECKING:
     import pandas
 
 KEPT = "kept in 16 bits"
+MOST_HINTS = 5  # each compares its pattern with every name
 
 
 @dataclass
@@ -117,13 +118,14 @@ class Planner:
         self.by_pattern: dict[str, Format] = {}
         if recipe := as_recipe(format):
             modules = model.named_modules(remove_duplicate=False)
-            layers = [name for name, one in modules if is_linear(one) or owner_class(one)]
+            layers = {name: one for name, one in modules if is_linear(one) or owner_class(one)}
             self.by_name = recipe.formats_for(layers, formats)
         else:
             given = format if isinstance(format, Mapping) else {"*": format}
             self.by_pattern = {key: resolve(given[key]) for key in as_list(given, "a recipe")}
-        self.include = ["*"] if include is None else as_list(include, "include")
-        self.exclude = as_list(exclude, "exclude")
+        self.patterns = PatternIndex(self.by_pattern)
+        self.include = PatternIndex(["*"] if include is None else as_list(include, "include"))
+        self.exclude = PatternIndex(as_list(exclude, "exclude"))
         self.min_features, self.convolutions = min_features, convolutions
         self.embeddings = embeddings
         self.names: dict[nn.Module, list[str]] = defaultdict(list)
@@ -189,7 +191,7 @@ class Planner:
         size = sum(leaf.nbytes for key, tensor in own if key != "bias" for leaf in leaves(tensor))
         lazy = isinstance(layer._parameters.get("weight"), nn.parameter.UninitializedParameter)
         step = Step(names[0], layer, () if lazy else shape_of(holder), size, size)
-        if (pattern := best_match(self.by_pattern, names)) is not None:
+        if (pattern := self.patterns.best(names)) is not None:
             step.format = self.by_pattern[pattern]
         else:
             step.format = next(filter(None, map(self.by_name.get, names)), None)
@@ -206,9 +208,9 @@ class Planner:
 
     def _why_unwanted(self, step: Step) -> str | None:
         layer, names = step.module, self.names[step.module]
-        if (pattern := best_match(self.exclude, names)) is not None:
+        if (pattern := self.exclude.best(names)) is not None:
             return f"excluded by {pattern!r}"
-        if best_match(self.include, names) is None:
+        if self.include.best(names) is None:
             return "not included"
         if step.format is None:
             return "not in the recipe"
@@ -269,7 +271,7 @@ class Planner:
                 name = f"{names[0]}.{key}".lstrip(".")
                 size = sum(leaf.nbytes for leaf in leaves(weight))
                 experts = weight.ndim == 3 and len(weight) > 1 and "Conv" not in kind
-                wanted = best_match(self.include, [name]) and not best_match(self.exclude, [name])
+                wanted = self.include.best([name]) and not self.exclude.best([name])
                 reason = f"a {weight.ndim}-D weight of {kind}, which is not a linear layer"
                 if isinstance(module, nn.Conv2d):
                     reason += "; convolutions=True converts it"
@@ -280,11 +282,14 @@ class Planner:
 
     def _warn_of_idle_patterns(self) -> None:
         names = [name for aliases in self.names.values() for name in aliases]
-        for pattern in (*self.by_pattern, *self.include, *self.exclude):
-            if best_match([pattern], names) is None:
-                parts = sorted({part for name in names for part in name.split(".") if part})
-                hint = f"; {suggest(pattern, parts)}" if parts else ""
-                warnings.warn(f"the pattern {pattern!r} matches no layer{hint}", stacklevel=4)
+        indices = self.patterns, self.include, self.exclude
+        idle = [pattern for index in indices for pattern in index.idle(names)]
+        for pattern in idle[:MOST_HINTS]:
+            parts = sorted({part for name in names for part in name.split(".") if part})
+            hint = f"; {suggest(pattern, parts)}" if parts else ""
+            warnings.warn(f"the pattern {pattern!r} matches no layer{hint}", stacklevel=4)
+        if rest := idle[MOST_HINTS:]:
+            warnings.warn(f"no layer matches {few(map(repr, rest))} either", stacklevel=4)
 
 
 def _parameters(module: nn.Module) -> list[tuple[str, Tensor]]:
