@@ -94,6 +94,17 @@ def test_the_stored_images_are_what_the_pipeline_draws_by_itself(report, folder)
     assert report.path.with_name("bf16.png").read_bytes() == expected
 
 
+def test_prompts_come_from_a_file_or_a_list_as_typed(tmp_path):
+    meant = ["a fox, at dawn", "[a] shop's (sign)"]
+    (tmp_path / "my prompts.txt").write_text("\r\n\r\n".join(meant), encoding="utf-8-sig")
+    (tmp_path / "prompts.json").write_text(json.dumps(meant, indent=1))
+    typed = repr(meant), repr(tuple(meant)), json.dumps(meant), "\n".join(meant)
+    for given in (meant, *typed, *tmp_path.iterdir(), *map(str, tmp_path.iterdir())):
+        assert images.Parameters.resolve(prompts=given).prompts == meant
+    for one in ("(masterpiece), a fox", "[a fox]", "A fox."):
+        assert images.Parameters.resolve(prompts=one).prompts == [one]
+
+
 def test_prompts_stay_text(report, open_offline):
     page = open_offline(report.path)
     assert page.locator("[name=image] option").all_text_contents()[1:] == [
@@ -191,6 +202,8 @@ def test_prompts_are_not_split_at_commas(text, expected):
     [
         ({"resolution": 1000}, "nearest valid value is 992"),
         ({"resolution": "1024k"}, "resolution: the run needs about .* smaller resolution"),
+        ({"prompts": "prompts.txt"}, "prompts: there is no file prompts.txt"),
+        ({"prompts": "[a red fox, a dog]"}, "prompts: .* lack their quotes"),
         ({"guidance": "-1"}, "guidance: '-1' is not a scale"),
         ({"min_features": 4096}, "min_features: no layer is that wide; try 256"),
         ({"weights": "random"}, "leave model unset"),

@@ -128,7 +128,9 @@ def test_a_module_gets_its_bits_where_they_matter(tmp_path):
     reported = result.metric("rel_error", "recipe 5.9 bits", mode=QUALITY)
     assert reported == pytest.approx(error(*held_out), rel=1e-3)
     assert {row.status for row in result.rows if row.contender == "broken"} == {"wrong"}
-    assert re.search(r"in 5.9 bits, [\d.]+% against [\d.]+% for codebook5", report.finding)
+    assert re.search(
+        r"With 5.9 bits .* [\d.]+% in .* kB, against [\d.]+% for codebook5", report.finding
+    )
     assert "beats codebook5 in 4 of 4 parts" in report["quality"].parts[1].markdown()
     assert "2 bits cannot be met; the smallest with these formats is 3.71 bits" in report.finding
     assert "left dense: unused" in report["sensitivity"].text
@@ -199,9 +201,12 @@ def test_the_notebook_runs_the_guides_triton_kernel_from_a_cell(folder, tmp_path
     assert set(json.loads(recipe)["layers"].values()) == {"codebook4", "=mine</script>"}
 
     page = open_offline(tmp_path / "run" / "report.html")
-    assert "Held-out KL of tiny, recipe against" in page.locator(".finding").inner_text()
+    assert "a recipe gives tiny a held-out KL of" in page.locator(".finding").inner_text()
     page.locator(".chart .hm").nth(1).wait_for(state="attached")
     assert page.locator("#quality td", has_text="=mine</script>").count() == 1
+    assert 'nl.quantize(model, "recipe-7-bits.json", formats=[my_format])' in page.inner_text(
+        "#recipes"
+    )
     study.run(study.Parameters.resolve(replay=tmp_path / "run", out=tmp_path / "again"))
     assert (tmp_path / "again" / "recipe-7-bits.json").read_text() == recipe
 

@@ -1,8 +1,9 @@
 """How the rows of the model study hold figures for each layer: a series under the layer's name."""
 
+import json
 from typing import NamedTuple
 
-from narrowlab.results.schema import Labels
+from narrowlab.results.schema import Labels, Result
 
 RECIPE = "recipe "  # starts the name of a recipe's contender; its budget follows, in one of:
 BITS = "bits"
@@ -45,3 +46,19 @@ def layer_pass(k: float, n: float) -> str:
 
 def recipe_file(contender: str) -> str:
     return contender.replace(" ", "-") + ".json"
+
+
+def recipes(result: Result) -> dict[str, dict[str, str]]:
+    """By contender, the format of each layer that it converts."""
+    names = result.parameters["formats"]
+    return {
+        row.contender: {layer: names[int(at)] for layer, (at,) in row.series.items()}
+        for row in result.select(mode=ASSIGNMENT)
+    }
+
+
+def recipe_text(result: Result, contender: str) -> str:
+    """Its file, as `nl.quantize` reads it."""
+    notes = {"model": result.parameters["model"], "budget": contender.removeprefix(RECIPE)}
+    fields = {"version": 1, **notes, "layers": recipes(result)[contender]}
+    return json.dumps(fields, indent=2, ensure_ascii=False) + "\n"

@@ -188,29 +188,34 @@ def dots(frame: pd.DataFrame, title: str, value: Values, by: str = "contender") 
 def heatmap(
     frame: pd.DataFrame, title: str, x: Spec, y: str, value: Spec, *, menu: str, hover: str
 ) -> go.Figure | None:
-    """A tile a row, shaded by the logarithm of its `value`."""
-    (across, column), views, kinds = described(frame, x), dict[str, list[Trace]](), 6
-    for view, rows, name, shade in _views(frame, value, menu):
-        if len(rows := rows[rows[name] > 0]):
-            powers, kinds = [math.log2(one) for one in rows[name]], max(kinds, rows[y].nunique())
-            ticks = [min(powers) + (max(powers) - min(powers)) * step / 3 for step in range(4)]
-            bar: Any = {"tickvals": ticks, "ticktext": [shade.show(2**tick) for tick in ticks]}
-            bar |= {"title_text": plain(shade.title), "thickness": 14, "outlinewidth": 0}
-            tiles = go.Heatmap(
+    """A tile a row, shaded by the logarithm of its `value`, on one scale for all the views."""
+    (across, column), (name, shade) = described(frame, x), described(frame, value)
+    if name not in frame or not len(frame := frame[frame[name] > 0]):
+        return None
+    low, high = math.log2(frame[name].min()), math.log2(frame[name].max())
+    ticks = [low + (high - low) * step / 3 for step in range(4)]
+    bar: Any = {"tickvals": ticks, "ticktext": [shade.show(2**tick) for tick in ticks]}
+    bar |= {"title_text": plain(shade.title), "thickness": 14, "outlinewidth": 0}
+    views = {
+        view: [
+            go.Heatmap(
                 x=list(rows[across]),
                 y=list(map(plain, rows[y])),
-                z=[round(power, 3) for power in powers],
+                z=[round(math.log2(one), 3) for one in rows[name]],
                 text=[plain(f"{a}: {shade.show(b)}") for a, b in rows[[hover, name]].values],
                 hovertemplate="%{text}<extra></extra>",
                 hoverongaps=False,
-                colorscale=SHADES,
-                colorbar=bar,
-                xgap=2,
-                ygap=2,
+                coloraxis="coloraxis",
+                xgap=1,
+                ygap=1,
             )
-            views[view] = [tiles]
+        ]
+        for view, rows, _, _ in _views(frame, value, menu)
+    }
+    scale = {"colorscale": SHADES, "colorbar": bar, "cmin": low, "cmax": max(high, low + 1e-3)}
+    kinds = max(6, frame[y].nunique())
     height, xaxis = 160 + (26 if kinds < 20 else 17) * kinds, _axis(column) | {"showgrid": False}
-    return charts.chart(title, views, height, xaxis=xaxis, yaxis=NAMES)
+    return charts.chart(title, views, height, xaxis=xaxis, yaxis=NAMES, coloraxis=scale)
 
 
 def _views(

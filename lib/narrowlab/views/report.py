@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import pandas as pd
-import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
 from narrowlab import cells
@@ -170,7 +169,7 @@ class Report(Page):
 def _part(given: Any) -> Part | None:
     if isinstance(given, pd.DataFrame):  # a named index, as from a pivot, becomes columns
         return table(given.reset_index() if any(given.index.names) else given)
-    if not isinstance(given, go.Figure | Table | Pictures | None):
+    if not isinstance(given, Part | None):
         raise TypeError(f"a report takes plotly figures and DataFrames, not {type(given).__name__}")
     return given
 

@@ -14,12 +14,13 @@ from plotly.offline import get_plotlyjs
 from narrowlab.cells import is_live
 from narrowlab.results.ratios import Ratio
 from narrowlab.views.charts import CONFIG
+from narrowlab.views.downloads import Download
 from narrowlab.views.pictures import Pictures, Sheet
 from narrowlab.views.tables import Column, Table
 
 PLOTLY_MIME = "application/vnd.plotly.v1+json"
 
-Part: TypeAlias = go.Figure | Table | Pictures
+Part: TypeAlias = go.Figure | Table | Pictures | Download
 
 
 @dataclass
@@ -49,10 +50,8 @@ class Section:
         text = self.text if self.parts else "Nothing to show for this run."
         display(embedded("note", text, self.title * self.shows_title), raw=True)
         for part in self.parts:
-            if isinstance(part, Table | Pictures):
-                display(
-                    embedded("table" if isinstance(part, Table) else "pictures", part), raw=True
-                )
+            if not isinstance(part, go.Figure):
+                display(embedded("part", part), raw=True)
             else:  # JupyterLab draws the first, and nbconvert keeps the second
                 html = ("" if is_live() else next(_plotly_js, "")) + _macro(
                     "chart", figure_data(part)
@@ -66,6 +65,8 @@ _plotly_js = (f"<script>{read()}</script>" for read in [get_plotlyjs])  # once i
 def _stored(part: Part | None) -> dict[str, Any]:
     if isinstance(part, Table):
         return {"table": vars(part)}
+    if isinstance(part, Download):
+        return {"download": part}
     if isinstance(part, Pictures):
         return {"sheets": [sheet[:3] for sheet in part.sheets], "captions": part.captions}
     return {"figure": json.loads(to_json(part))}
@@ -79,6 +80,8 @@ def _restored(part: dict[str, Any], files: dict[str, bytes]) -> Part:
         ]
         columns = [Column(*column) for column in table["columns"]]
         return Table(table["name"], columns, rows, table["folded"])
+    if "download" in part:
+        return Download(*map(str, part["download"]))
     if "sheets" in part:
         sheets = [
             Sheet(name, caption, file, files.get(file, b""))
@@ -114,4 +117,5 @@ def templates() -> jinja2.Environment:
     environment.filters["figure_data"] = figure_data
     environment.tests["table"] = lambda part: isinstance(part, Table)
     environment.tests["pictures"] = lambda part: isinstance(part, Pictures)
+    environment.tests["download"] = lambda part: isinstance(part, Download)
     return environment

@@ -1,6 +1,5 @@
 """The parameters of images.ipynb."""
 
-import json
 import math
 from contextlib import suppress
 from pathlib import Path
@@ -12,22 +11,10 @@ from narrowlab.bench import parameters
 from narrowlab.bench.models.skeleton import folder_of, name_of
 from narrowlab.bench.parameters import Flag, ParameterError, Positive, parsing
 from narrowlab.bench.parameters.fields import Count
+from narrowlab.bench.parameters.prompts import lines_of
 
 ZIMAGE, DDPM = "Tongyi-MAI/Z-Image-Turbo", "google/ddpm-cifar10-32"
 PATCH = 16  # pixels to a token, in Z-Image and FLUX
-
-
-def parse_prompts(value: Any) -> list[str]:
-    """Commas belong to a prompt, so several come as lines, or as a list."""
-    if isinstance(value, str):
-        text, value = value, value.splitlines()
-        with suppress(ValueError):
-            if isinstance(listed := json.loads(text), list):
-                value = listed
-    lines = value if isinstance(value, list | tuple) else [value]
-    if not (prompts := [text for line in lines if (text := str(line).strip("\ufeff \t"))]):
-        raise ValueError("it is empty; give at least one prompt")
-    return prompts
 
 
 def _resolution(value: Any) -> int:
@@ -67,7 +54,7 @@ class Parameters(parameters.WithFormats):
 
     model: Annotated[str, BeforeValidator(lambda value: str(value).strip())] = ""
     weights: Annotated[str, BeforeValidator(parsing.choice("pretrained", "random"))] = "pretrained"
-    prompts: Annotated[list[str], BeforeValidator(parse_prompts)] = []  # noqa: RUF012
+    prompts: Annotated[list[str], BeforeValidator(lines_of)] = []  # noqa: RUF012
     images: Positive  # for each prompt
     steps: Positive
     resolution: Annotated[int | None, BeforeValidator(_resolution)] = None
