@@ -18,6 +18,7 @@ from narrowlab.formats.libraries import is_library_weight
 from narrowlab.formats.registry import BF16, resolve
 from narrowlab.nn.dense import is_conv1d, is_linear, shape_of, weight_of, why_not_plain
 from narrowlab.nn.embedding import owner_class
+from narrowlab.nn.joinable import siblings
 from narrowlab.nn.owner import MatrixOwner, matrix_of
 from narrowlab.nn.quantized import encode
 from narrowlab.nn.storage import is_sharded, leaves, storage_id
@@ -50,6 +51,11 @@ class Step:
         matrix = matrix_of(self.module)
         has_it = matrix is not None and self.format and matrix.format.name == self.format.name
         return bool(has_it) or self.reason == KEPT
+
+    @property
+    def is_joined(self) -> bool:
+        """Whether a server would join it with others. `base_layer` is PEFT's name for it."""
+        return len(siblings(self.name.removesuffix(".base_layer"))) > 1
 
     @property
     def label(self) -> str:

@@ -3,20 +3,23 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from pkgutil import resolve_name
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
 
+from narrowlab.convert.calibration import calibrate
+from narrowlab.convert.calibration.grids import has_grid
 from narrowlab.convert.patterns import Patterns
 from narrowlab.convert.planning import Planner, Step, expect_module
 from narrowlab.formats.base import Format, Tensors
 from narrowlab.formats.libraries import Library
+from narrowlab.formats.registry import BF16
 from narrowlab.nn.decoded import make_dense
 from narrowlab.nn.dense import shape_of, weight_of
 from narrowlab.nn.embedding import owner_class
-from narrowlab.nn.joinable import siblings
 from narrowlab.nn.library import LibraryLinear
 from narrowlab.nn.linear import QuantLinear
 from narrowlab.nn.owner import matrix_of, rows_as_linear
@@ -36,6 +39,8 @@ def quantize(
     convolutions: bool = False,
     embeddings: bool = False,
     formats: Iterable[Any] = (),
+    calibration: Any = None,
+    calibration_device: torch.device | str | None = None,
 ) -> Model:
     """Convert the linear layers of `model` in place, freeze them, and return it.
 
@@ -46,15 +51,26 @@ def quantize(
     `nn.Conv2d` are stored in the format too, and decoded on each call. With `embeddings`, so are
     those of `nn.Embedding`, which a tied head then shares. `plan` shows the outcome beforehand.
     Layers that already have their format are left alone.
+
+    Each weight takes its nearest code, unless there is a `calibration`: batches of what the model
+    takes, each a tensor or a tuple or dict of arguments, or a function that runs the model. The
+    codes then keep the model's outputs on such inputs close. With `calibration_device`, that work
+    is done there, one block at a time, and the model stays where it is.
     """
     wanted = include, exclude, min_features, convolutions
     steps = Planner(model, format, *wanted, formats, embeddings).steps()
     chosen = to_convert(steps)
     for step in chosen:
         check_weight(step)
+    if calibration is not None:
+        stored = _calibrated(model, chosen, calibration, calibration_device)
+    elif calibration_device is None:
+        stored = {}
+    else:
+        raise ValueError("calibration_device has no use without calibration")
     for done, step in enumerate(chosen):
         try:
-            carry_out(step)
+            carry_out(step, tensors=stored.pop(step.module, None))
         except BaseException as error:
             error.add_note(f"while converting {step.label}; {done} layers before it are converted")
             adapt(model)
@@ -62,6 +78,35 @@ def quantize(
     adapt(model)
     warn_of_skips(steps)
     return model
+
+
+def _calibrated(
+    model: nn.Module, chosen: list[Step], calibration: Any, device: torch.device | str | None
+) -> dict[nn.Module, Tensors]:
+    """The tensors of the layers that can be calibrated. A warning names the others."""
+    if not chosen:
+        warnings.warn("nothing was calibrated: the layers are quantized already", stacklevel=3)
+        return {}
+    reasons = {step.module: _why_not_calibrated(step, chosen) for step in chosen}
+    if not (able := [step for step in chosen if not reasons[step.module]]):
+        raise ValueError(f"no layer can be calibrated: {reasons[chosen[0].module]}")
+    stored = calibrate(model, able, calibration, None if device is None else torch.device(device))
+    if not stored:
+        raise ValueError("the calibration batches reach no layer; nothing was converted")
+    if rest := [
+        replace(step, reason=reasons[step.module] or "the batches never reach it")
+        for step in chosen
+        if step.module not in stored and step.format is not BF16
+    ]:
+        warnings.warn(f"rounded to nearest, not calibrated: {_by_reason(rest)}", stacklevel=3)
+    return stored
+
+
+def _why_not_calibrated(step: Step, chosen: list[Step]) -> str | None:
+    if step.format and not has_grid(step.format):
+        return f"{step.format.name} chooses its own codes"
+    is_tied = step.tied_to is not None or any(one.tied_to is step.module for one in chosen)
+    return "its rows are looked up" if is_tied or isinstance(step.module, nn.Embedding) else None
 
 
 def to_convert(steps: list[Step]) -> list[Step]:
@@ -76,11 +121,11 @@ def warn_of_skips(steps: list[Step]) -> None:
         warnings.warn(f"left unquantized: {_by_reason(surprises)}", stacklevel=3)
 
 
-def carry_out(step: Step, sliced: bool = False) -> None:
+def carry_out(step: Step, sliced: bool = False, tensors: Tensors | None = None) -> None:
+    """`tensors` are calibrated ones."""
     assert step.format is not None
     if step.tied_to is None:
-        joined = len(siblings(step.name.removesuffix(".base_layer"))) > 1  # PEFT's name for it
-        tensors = encode(step.format, weight_of(step.module), joined, sliced)
+        tensors = tensors or encode(step.format, weight_of(step.module), step.is_joined, sliced)
         install(step.module, step.format, tensors)
     else:
         share(step.module, step.tied_to)

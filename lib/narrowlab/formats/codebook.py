@@ -56,23 +56,30 @@ class Codebook(Format):
         )
 
     def quantize(self, weight: Tensor) -> Tensors:
-        k, device = weight.shape[1], weight.device
-        permutation, signs = sylvester.draw(k, device)
-        table = {key: part.to(device) for key, part in self._table(k).items()}
-        values = table["levels"] * table["step"] if "step" in table else table["centroids"]
+        shared = self.shared_tensors(k := weight.shape[1], weight.device)
+        values = self.values(shared)
         boundaries = values.new_tensor(lloyd_max.codebook(self.bits, k).boundaries)
         streams, norms = [], []
         for rows in weight.chunk(4):  # which bounds the fp32 copies
-            rotated = sylvester.rotate(rows, permutation, signs)
+            rotated = sylvester.rotate(rows, *_basis(shared))
             lengths = rows.float().square().sum(1).sqrt_()
             norms.append(recovery.row_norms(rotated, lengths, boundaries, values))
             streams.append(encode_rows(rotated, norms[-1], self.bits)[0])
         return {
             "packed_weight_indices": torch.cat(streams),
             "row_norms": torch.cat(norms).bfloat16(),
-            "permutation": permutation,
-            "signs": signs,
-        } | table
+        } | shared
+
+    def shared_tensors(self, k: int, device: torch.device) -> Tensors:
+        """The rotation and the codebook, which depend on no weight."""
+        permutation, signs = sylvester.draw(k, device)
+        table = {key: part.to(device) for key, part in self._table(k).items()}
+        return {"permutation": permutation, "signs": signs} | table
+
+    @staticmethod
+    def values(tensors: Tensors) -> Tensor:
+        """What each index decodes to, before its row's norm."""
+        return tensors["levels"] * tensors["step"] if "step" in tensors else tensors["centroids"]
 
     def dequantize(self, tensors: Tensors, shape: Shape) -> Tensor:
         rotated = _decode(self.weight(tensors, shape), torch.float32)

@@ -1,7 +1,7 @@
 """The ways to store a weight that has already been rotated. docs/formats.md has the layouts."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import torch
@@ -154,7 +154,12 @@ class Ternary(PackedGroups):
 class Nvfp4(Codec):
     """Searched block scales under one scale for the whole tensor."""
 
+    is_convrot: bool = field(default=False, compare=False)  # which changes the search alone
     encoding = "nvfp4"
+
+    @property
+    def candidates(self) -> nvfp4.Candidates:
+        return nvfp4.convrot_scales if self.is_convrot else nvfp4.wide_scales
 
     def layout(self, shape: Shape) -> Layout:
         n, k = shape
@@ -165,7 +170,7 @@ class Nvfp4(Codec):
         }
 
     def encode(self, weight: Tensor) -> Tensors:
-        codes, block_scales, scale = nvfp4.encode_weight(weight)
+        codes, block_scales, scale = nvfp4.encode_weight(weight, candidates=self.candidates)
         return {"codes": codes, "block_scales": block_scales, "scale": scale}
 
     def matrix(self, tensors: Tensors, k: int) -> Matrix:

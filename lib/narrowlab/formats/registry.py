@@ -24,7 +24,7 @@ OURS: tuple[Format, ...] = (
     *(Scaled(f"convrotint{bits}", codecs.PackedGroups(bits), "int8") for bits in range(7, 1, -1)),
     Scaled("convrotbitnet", codecs.Ternary(), "int8"),
     Scaled("convrotcomfyw4a4", codecs.PackedRows(4), "int4", k_multiple=256),
-    Scaled("convrot4", codecs.Nvfp4(), "nvfp4"),
+    Scaled("convrot4", codecs.Nvfp4(is_convrot=True), "nvfp4"),
     Scaled("w8a8fp8", codecs.E4m3Rows(), "e4m3", rotation=1),
     Scaled("w4a4", codecs.Nvfp4(), "nvfp4", rotation=1),
     *(WeightOnly(name, *kind) for name, kind in WEIGHT_ONLY.items()),

@@ -25,7 +25,7 @@ def quantize(format: Format, weight: Tensor) -> Tensors:
     n, k = weight.shape
     layout = format.layout((n, k))
     if isinstance(format, Scaled) and isinstance(format.codec, Nvfp4):
-        return _nvfp4(weight, format.block_size(k))
+        return _nvfp4(weight, format.block_size(k), format.codec.candidates)
     if not layout or "block_scales" in layout:
         return format.quantize(weight)
     tensors = {
@@ -40,7 +40,7 @@ def quantize(format: Format, weight: Tensor) -> Tensors:
     return piece | tensors
 
 
-def _nvfp4(weight: Tensor, block: int) -> Tensors:
+def _nvfp4(weight: Tensor, block: int, candidates: nvfp4.Candidates) -> Tensors:
     """Each slice is rotated twice: for the scale of the whole tensor, and then for its codes."""
     slices = weight.chunk(2 * count(weight))
 
@@ -54,6 +54,8 @@ def _nvfp4(weight: Tensor, block: int) -> Tensors:
         samples.append(blocks[-start % step :: step].clone())
         start += len(blocks)
     scale = nvfp4.weight_scale(torch.stack(bounds), torch.cat(samples))
-    pieces = [nvfp4.encode(rotated(rows) / scale, search=True) for rows in slices]
+    pieces = [
+        nvfp4.encode(rotated(rows) / scale, search=True, candidates=candidates) for rows in slices
+    ]
     codes, block_scales = (torch.cat(parts) for parts in zip(*pieces, strict=True))
     return {"codes": codes, "block_scales": block_scales, "scale": scale}

@@ -16,15 +16,28 @@ def encode(rows: Tensor, group: int) -> tuple[Tensor, Tensor]:
     Each scale is searched for the least squared error, and is exact in bf16 too.
     """
     groups = rows.float().unflatten(1, (-1, group))
-    low, high = torch.aminmax(groups, dim=-1, keepdim=True)
-    full = torch.maximum(low * (1 / LOWEST), high * (1 / HIGHEST))
+    full = unclipped(groups)
     scales, least = torch.ones_like(full), torch.full_like(full, torch.inf)
     for fraction in FRACTIONS:
-        candidate = (full * fraction).clamp_(2**-24, 65280).bfloat16().half().float()
+        candidate = storable(full * fraction)
         error = _rounded(groups, candidate).mul_(candidate).sub_(groups).square_().sum(-1, True)
         scales, least = torch.where(error < least, candidate, scales), torch.minimum(error, least)
-    codes = _rounded(groups, scales).sub_(LOWEST).flatten(1).to(torch.uint8)
-    return packing.pack_bits(codes, 4), scales.squeeze(-1).half()
+    return pack(_rounded(groups, scales).flatten(1)), scales.squeeze(-1).half()
+
+
+def unclipped(groups: Tensor) -> Tensor:
+    """The least scale that clips nothing along the last dimension, which is kept."""
+    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    return torch.maximum(low * (1 / LOWEST), high * (1 / HIGHEST))
+
+
+def storable(scales: Tensor) -> Tensor:
+    """The nearest positive scales that are exact in fp16 and in bf16, as fp32."""
+    return scales.clamp(2**-24, 65280).bfloat16().half().float()
+
+
+def pack(values: Tensor) -> Tensor:
+    return packing.pack_bits((values - LOWEST).to(torch.uint8), 4)
 
 
 def decode(codes: Tensor, scales: Tensor) -> Tensor:
