@@ -36,7 +36,7 @@ UPSTREAM = {
     "convrotcomfyw4a4": (4.01, 0.11338, 0.19113, 0.18149),
     "w8a8fp8": (8.01, 0.02648, 0.03749, 0.03726),  # torchao's dynamic FP8
     "w8a16": (8.01, 0.00866, 0.00913, 0.00913),  # as convrot8 with unquantized activations
-    "w4a16": (4.50, 0.08602, 0.08623, 0.08596),
+    "w4a16": (4.50, 0.08120, 0.08623, 0.08596),  # its scale search is wider than upstream's
     # Rounding to nearest with scales of amax/7.5, as compressed-tensors does.
     "int4g128": (4.125, 0.11050, 0.11050, 0.11050),
     "int4g64": (4.25, 0.10266, 0.10266, 0.10266),
