@@ -16,13 +16,13 @@ from torch import nn
 import narrowlab as nl
 import zimage_support
 from narrowlab.bench import images as metrics
-from narrowlab.bench import offset_in
+from narrowlab.bench import offset_in, timing
 from narrowlab.bench.models import solver
 from narrowlab.bench.models.sensitivity import sensitivity
 from narrowlab.bench.parameters import ParameterError
 from narrowlab.bench.runner import jobs
 from narrowlab.results import store
-from narrowlab.results.layerwise import ASSIGNMENT, QUALITY, SENSITIVITY, Effect
+from narrowlab.results.layerwise import ASSIGNMENT, CALIBRATED, PACE, QUALITY, SENSITIVITY, Effect
 from narrowlab.studies import model as study
 from support import ROOT, RowInt8, error, papermill, same_state
 
@@ -128,9 +128,8 @@ def test_a_module_gets_its_bits_where_they_matter(tmp_path):
     reported = result.metric("rel_error", "recipe 5.9 bits", mode=QUALITY)
     assert reported == pytest.approx(error(*held_out), rel=1e-3)
     assert {row.status for row in result.rows if row.contender == "broken"} == {"wrong"}
-    assert re.search(
-        r"With 5.9 bits .* [\d.]+% in .* kB, against [\d.]+% for codebook5", report.finding
-    )
+    said = r"With 5.9 bits .* [\d.]+% in .* kB .[\d.]+% without calibration., against [\d.]+% for "
+    assert re.search(said + "calibrated codebook5", report.finding)
     assert "beats codebook5 in 4 of 4 parts" in report["quality"].parts[1].markdown()
     assert "2 bits cannot be met; the smallest with these formats is 3.71 bits" in report.finding
     assert "left dense: unused" in report["sensitivity"].text
@@ -139,6 +138,89 @@ def test_a_module_gets_its_bits_where_they_matter(tmp_path):
     again = study.run(resolve(**given, inputs={"x": x, "gain": 0.01}, out=tmp_path / "b")).result
     for mode in (SENSITIVITY, ASSIGNMENT):
         assert again.select(mode=mode) == result.select(mode=mode)
+
+
+def test_each_contender_is_judged_with_and_without_calibration_on_separate_inputs(tmp_path):
+    module, x = (
+        nn.Sequential(nn.Linear(64, 64, bias=False)),
+        torch.randn(64, 8, 8) @ torch.randn(8, 64),
+    )
+    given = {"model": module, "formats": ["w4a16", "codebook6", RowInt8()], "budget": 6}
+    report = study.run(resolve(**given, inputs=x, out=tmp_path / "a"))
+    result, rows = report.result, report.result.select(mode=CALIBRATED)
+    assert [row.contender for row in rows] == ["w4a16", "codebook6", "recipe 6 bits"]
+    for row in rows:
+        nearest = result.metric("rel_error", row.contender, mode=QUALITY)
+        assert row.metrics["rel_error"] < 0.6 * nearest
+    recipe = tmp_path / "a" / "recipe-6-bits.json"
+    ours = nl.quantize(copy.deepcopy(module), recipe, calibration=x[16:32].split(1))
+    assert error(ours(x[32:]), module(x[32:])) == pytest.approx(rows[2].metrics["rel_error"], 1e-3)
+    assert "Without calibration" in report["quality"].parts[1].markdown()
+
+    x[16:32] = torch.randn(16, 8, 64)  # which only calibration reads
+    other = study.run(resolve(**given, inputs=x, out=tmp_path / "b")).result
+    for mode in (SENSITIVITY, QUALITY, CALIBRATED):
+        assert (other.select(mode=mode) == result.select(mode=mode)) == (mode != CALIBRATED)
+    few = study.run(resolve(**given, inputs=x[:2], out=tmp_path / "c")).result
+    assert {row.reason for row in few.rows if row.mode == CALIBRATED} == {
+        "the inputs are too few to set a part aside for calibration"
+    }
+    off = study.run(resolve(**given, inputs=x, calibrate="no", out=tmp_path / "d"))
+    assert not off.result.select(mode=CALIBRATED) and "calibrat" not in off.finding
+
+
+@pytest.mark.parametrize(("tokens", "lengths"), [(16, [16, 16, 40]), (1000, [64, 64, 40])])
+def test_the_three_parts_of_a_text_follow_one_another(folder, tokens, lengths):
+    from transformers import AutoTokenizer
+
+    given = {"tokens": tokens, "calibration_tokens": 40, "context": 8}
+    task = study.prepare(resolve(model=folder, inputs=[TEXT], **given)).load()
+    parts = task.choosing, task.held_out, task.calibrating
+    ids = [torch.cat([call.kwargs["input_ids"] for call in part]).flatten() for part in parts]
+    assert list(map(len, ids)) == lengths
+    assert (
+        torch.cat(ids).tolist()
+        == AutoTokenizer.from_pretrained(folder)(TEXT).input_ids[: sum(lengths)]
+    )
+
+
+def test_a_time_budget_buys_speed_where_it_hurts_least(tmp_path, monkeypatch):
+    def sample_us(clock):  # by the row and the bit
+        call = next(clock.calls)
+        bits = getattr(getattr(call.func, "format", None), "bits", 32)
+        return float(bits * len(call.args[0])) if isinstance(call.func, nn.Module) else 1.0
+
+    monkeypatch.setattr(timing.WallClock, "sample_us", sample_us)
+    given = {"model": Lopsided(), "inputs": {"x": torch.randn(8, 4, 256), "gain": 0.01}}
+    given |= {"formats": "codebook3 codebook7", "budget": "0.4ms, 100 µs, 1 s", "batch_size": 10}
+    report = study.run(resolve(**given, calibrate=False, out=tmp_path / "a"))
+    (paced,) = report.result.select(mode=PACE)
+    assert paced.series == {"fp32": [1280] * 2, "codebook3": [120] * 2, "codebook7": [280] * 2}
+    recipe = json.loads((tmp_path / "a" / "recipe-0.4-ms.json").read_text())
+    assert recipe["layers"] == {"loud": "codebook7", "quiet": "codebook3"}
+    assert report.result.metric("layers_us", "recipe 0.4 ms") == 400
+    assert "for codebook3 at 0.24 ms" in report.finding and "fits in 1 s as it is" in report.finding
+    assert (
+        "100 us cannot be met; with these formats the layers take at least 0.24 ms"
+        in report.finding
+    )
+
+    result = report.result  # a resumed run keeps to the times that it has
+    result.rows, result.complete = [*result.select(mode=SENSITIVITY), paced], False
+    store.write(result, tmp_path / "a")
+    monkeypatch.setattr(timing.WallClock, "sample_us", lambda _: 1.0)
+    again = study.run(resolve(**given, calibrate=False, resume=tmp_path / "a", out=tmp_path / "b"))
+    assert again.result.metric("layers_us", "recipe 0.4 ms") == 400
+
+
+def test_convolutions_and_repeated_layers_are_timed(tmp_path, device):
+    twice = nn.Conv2d(16, 16, 3, padding=1)
+    given = {"model": nn.Sequential(twice, twice, nn.Flatten(), nn.Linear(256, 64))}
+    given |= {"inputs": torch.randn(4, 16, 4, 4), "convolutions": True, "formats": "w4a16 w8a16"}
+    result = study.run(resolve(**given, budget="6, 1 s", device=str(device), out=tmp_path)).result
+    (paced,) = result.select(mode=PACE)
+    assert [len(times) for times in paced.series.values() if min(times) > 0] == [2, 2, 2]
+    assert result.metric("layers_us", "recipe 6 bits") > 0
 
 
 def test_a_format_that_crashed_a_worker_is_not_tried_again(tmp_path):
@@ -177,7 +259,8 @@ def test_a_pipeline_is_judged_on_the_images_of_other_prompts(tmp_path, monkeypat
     report = study.run(resolve(**given, inputs="a red fox\na blue fox", out=tmp_path / "run"))
     assert all(row.status == "ok" for row in report.result.rows)
     small, mixed = (report.result.metric("psnr_db", one) for one in ("codebook3", "recipe 5 bits"))
-    assert small < mixed and len(report["pictures"].parts[0].sheets) == 4
+    assert small < mixed and len(report["pictures"].parts[0].sheets) == 6
+    assert report.result.metric("psnr_db", "codebook3", mode=CALIBRATED) > small
 
 
 def test_the_notebook_runs_the_guides_triton_kernel_from_a_cell(folder, tmp_path, open_offline):
@@ -204,9 +287,8 @@ def test_the_notebook_runs_the_guides_triton_kernel_from_a_cell(folder, tmp_path
     assert "a recipe gives tiny a held-out KL of" in page.locator(".finding").inner_text()
     page.locator(".chart .hm").nth(1).wait_for(state="attached")
     assert page.locator("#quality td", has_text="=mine</script>").count() == 1
-    assert 'nl.quantize(model, "recipe-7-bits.json", formats=[my_format])' in page.inner_text(
-        "#recipes"
-    )
+    usage = 'nl.quantize(model, "recipe-7-bits.json", formats=[my_format], calibration=batches)'
+    assert usage in page.inner_text("#recipes")
     study.run(study.Parameters.resolve(replay=tmp_path / "run", out=tmp_path / "again"))
     assert (tmp_path / "again" / "recipe-7-bits.json").read_text() == recipe
 
@@ -228,6 +310,7 @@ def test_a_budget_that_cannot_be_met_says_the_smallest_that_can(folder):
         (4.5, ["4.5 bits"]),
         ("4.5,6 bits per weight", ["4.5 bits", "6 bits"]),
         ([6, "180mb", "1.5 GiB"], ["6 bits", "180 MB", "1.5 GiB"]),
+        ("5ms, 300 µs 1.5 S", ["5 ms", "300 us", "1.5 s"]),
         (2e8, ["200000000 bytes"]),
     ],
 )
@@ -251,6 +334,8 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path):
     [
         ({"budget": 180}, "budget: 180 needs a unit"),
         ({"budget": "1,5 GB"}, "budget: commas separate"),
+        ({"budget": "1,5 s"}, "budget: commas separate"),
+        ({"batch_size": 4}, "batch_size: it is for a time budget"),
         ({"budget": "-4"}, "budget: '-4' is not a budget"),
         ({"inputs": "notes.txt"}, "inputs: there is no file notes.txt"),
         ({"inputs": ["A fox"]}, "inputs: the text has 5 tokens"),

@@ -16,9 +16,12 @@ BYTES = {
     "MiB": 2**20,
     "GiB": 2**30,
 }
+MICROSECONDS = {"us": 1, "ms": 10**3, "s": 10**6}
 
 SENSITIVITY: Labels = {"pass": "sensitivity"}  # `Traffic` for the baseline, `Effect` for a format
-QUALITY: Labels = {"pass": "quality"}  # on the held-out inputs
+QUALITY: Labels = {"pass": "quality"}  # on the held-out inputs, with the nearest codes
+CALIBRATED: Labels = {"pass": "calibrated"}  # the same, with calibrated ones
+PACE: Labels = {"pass": "pace"}  # the baseline's row holds, by contender, the µs of each layer
 ASSIGNMENT: Labels = {"pass": "assignment"}  # a recipe's formats, as indices into `formats`
 WHOLE_MODEL = "whole model"  # the pass that times it
 

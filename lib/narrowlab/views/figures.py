@@ -131,6 +131,20 @@ def scatter(
     return charts.chart(title, views, 480, layouts, yaxis=_axis(scale, True), showlegend=False)
 
 
+def tails(figure: go.Figure, frame: pd.DataFrame, x: str, y: str, start: str) -> None:
+    """Join each dot of a `scatter` to a ring at the height `start`, where it has one."""
+    for name, across, *heights in frame[["contender", x, start, y]].dropna().values:
+        figure.add_scatter(
+            x=[across, across],
+            y=heights,
+            name=plain(name),
+            line={"color": colour(name), "width": 1, "dash": "dot"},
+            marker={"symbol": "circle-open", "size": [9, 0]},
+            hovertemplate="%{x}, %{y}",
+            zorder=-1,
+        )
+
+
 def lines(
     frame: pd.DataFrame,
     title: str,

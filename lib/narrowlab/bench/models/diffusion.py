@@ -1,6 +1,6 @@
 """diffusers pipelines, loaded and judged as in the images study."""
 
-from copy import copy, deepcopy
+from copy import copy
 from functools import cached_property
 from typing import Any
 
@@ -9,34 +9,38 @@ from torch import nn
 from narrowlab.bench.error import relative_error
 from narrowlab.bench.images import Judge, contact_sheet
 from narrowlab.bench.models.parameters import Parameters
-from narrowlab.bench.models.task import Call, Task
+from narrowlab.bench.models.task import Task
 from narrowlab.bench.parameters import ParameterError
 from narrowlab.bench.pipelines import preflight
 from narrowlab.bench.pipelines.parameters import Parameters as PipelineParameters
 from narrowlab.bench.pipelines.sampler import Sampler
 from narrowlab.bench.runner import Checked
+from narrowlab.convert.calibration.batches import Call, calls_of
 
 RESOLUTION = 512  # a backward pass through the denoiser has to fit
 SHARED = "device dtype seed images steps resolution guidance convolutions cluster"
 
 
 class Denoising(Task):
-    """Recipes are chosen on the denoiser's steps, and judged on other prompts and noise."""
+    """It chooses and calibrates on the denoiser's steps, and judges on other prompts and noise."""
 
-    def __init__(self, setup: preflight.Setup) -> None:
-        self.sampler = Sampler(setup)
-        chooser, requests = copy(self.sampler), self.sampler.requests
-        half = (len(requests) + 1) // 2  # the larger, so that its seeds start after the other's
-        chooser.requests, self.sampler.requests = requests[:half], requests[half:] or requests
-        chooser.parameters = setup.parameters.model_copy(update={"images": 1})
-        steps: list[Call] = []
+    def __init__(self, setup: preflight.Setup, calibrates: bool = False) -> None:
+        self.sampler = sampler = Sampler(setup)
+        requests, given = sampler.requests, setup.parameters
+        half = (len(requests) + 1) // 2
+        first, sampler.requests = requests[:half], requests[half:] or requests
+        choosing = self._steps(first[::2], 1, given.seed + len(requests))
+        super().__init__(sampler.dense, choosing, [])
+        if calibrates:
+            seed = given.seed + 2 * len(requests)
+            self.calibrating = self._steps(first[1::2] or first, given.images, seed)
 
-        def record(_: nn.Module, args: Any, kwargs: Any) -> None:
-            steps.append(deepcopy((args, kwargs)))
-
-        with chooser.dense.register_forward_pre_hook(record, with_kwargs=True):
-            chooser.all_images(chooser.dense, other_noise=True)
-        super().__init__(chooser.dense, steps, [])
+    def _steps(self, requests: list[dict[str, Any]], images: int, seed: int) -> list[Call]:
+        """Each request takes the next seed."""
+        sampler = copy(self.sampler)
+        sampler.parameters = sampler.parameters.model_copy(update={"images": images, "seed": seed})
+        sampler.requests = requests
+        return calls_of(sampler.dense, sampler.all_images)
 
     def judge(self, model: nn.Module) -> Checked:
         reference = self._judge.reference

@@ -13,9 +13,12 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from narrowlab.bench.models import texts
 from narrowlab.bench.models.parameters import LEAST_CONTEXT, Parameters
 from narrowlab.bench.models.skeleton import model_class
-from narrowlab.bench.models.task import Call, Task
+from narrowlab.bench.models.task import Parts, Task
 from narrowlab.bench.parameters import ParameterError
 from narrowlab.bench.runner import Checked
+from narrowlab.convert.calibration.batches import Call
+
+STACKED = 8  # windows in one batch for calibration
 
 
 class NextToken(Task):
@@ -51,28 +54,33 @@ class NextToken(Task):
         return floats[0][0]  # the logits of the one window
 
 
-def windows(tokenizer: Any, config: Any, parameters: Parameters) -> tuple[list[Call], list[Call]]:
-    """The text's first windows to choose on, and as many that follow them to judge on."""
+def windows(tokenizer: Any, config: Any, parameters: Parameters) -> Parts:
+    """The text's first windows to choose on, as many again to judge on, and more to calibrate."""
     text = "\n".join(parameters.lines() or texts.manual())
     ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
     if len(ids) < 2 * LEAST_CONTEXT:
         raise ParameterError(
             f"inputs: the text has {len(ids)} tokens, and needs at least {2 * LEAST_CONTEXT}; "
-            f"{2 * parameters.tokens} would all be used"
+            f"{2 * parameters.tokens + parameters.calibration_tokens} would all be used"
         )
     # Many models behave oddly without the token that their tokenizer starts every text with.
     marked = tokenizer("a", return_special_tokens_mask=True)
     lead = marked.input_ids[: marked.special_tokens_mask[0]]
-    each = min(parameters.tokens, len(ids) // 2)
+    calibrates = parameters.calibrate and len(ids) >= 3 * LEAST_CONTEXT
+    each = min(parameters.tokens, len(ids) // (2 + calibrates))
     positions = getattr(config, "max_position_embeddings", None) or parameters.context
     length = min(each, min(parameters.context, positions) - len(lead))
     count = each // length
-    calls: list[Call] = []
-    for start in range(0, 2 * count * length, length):
-        window = torch.tensor([lead + ids[start : start + length]])
-        decoder = {"decoder_input_ids": window} if config.is_encoder_decoder else {}
-        calls.append(((), {"input_ids": window, **decoder}))
-    return calls[:count], calls[count:]
+    wanted = 2 * count + calibrates * max(parameters.calibration_tokens // length, 1)
+    starts = range(0, len(ids) - length + 1, length)[:wanted]
+    rows = torch.tensor([lead + ids[start : start + length] for start in starts])
+
+    def calls(part: Tensor, size: int) -> list[Call]:
+        names = ["input_ids"] + ["decoder_input_ids"] * config.is_encoder_decoder
+        return [Call((), dict.fromkeys(names, one)) for one in part.split(size) if len(one)]
+
+    choosing, held_out, rest = rows.tensor_split([count, 2 * count])
+    return Parts(calls(choosing, 1), calls(held_out, 1), calls(rest, STACKED), rows.shape[1])
 
 
 def read(source: str, dtype: torch.dtype | str) -> nn.Module:
@@ -81,7 +89,10 @@ def read(source: str, dtype: torch.dtype | str) -> nn.Module:
     return model_class(config).from_pretrained(source, config=config, dtype=dtype)
 
 
-def load(source: str, parameters: Parameters, choosing: list[Call], held_out: list[Call]) -> Task:
+def load(
+    source: str, parameters: Parameters, choosing: list[Call], held_out: list[Call], *rest: Any
+) -> Task:
     dense = read(source, parameters.torch_dtype)
     is_causal = type(dense).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
-    return (NextToken if is_causal else Task)(dense.to(parameters.torch_device), choosing, held_out)
+    kind = NextToken if is_causal else Task
+    return kind(dense.to(parameters.torch_device), choosing, held_out, *rest)

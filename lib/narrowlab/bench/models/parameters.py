@@ -55,6 +55,7 @@ class Parameters(parameters.WithFormats):
             "convrot8",
             "budget": "4.5 6",
             "tokens": 1024,
+            "calibration_tokens": 8192,
             "probes": 16,
             "steps": 8,
             "iterations": 5,
@@ -63,6 +64,7 @@ class Parameters(parameters.WithFormats):
             "formats": "codebook4 codebook6",
             "budget": "5",
             "tokens": 256,
+            "calibration_tokens": 1024,
             "probes": 4,
             "steps": 4,
             "iterations": 3,
@@ -72,7 +74,10 @@ class Parameters(parameters.WithFormats):
     model: Annotated[Any, BeforeValidator(_model), Unstored] = SMOLLM
     inputs: Annotated[Any, Unstored] = None
     budget: Budgets
-    tokens: Annotated[int, BeforeValidator(parsing.whole(LEAST_CONTEXT))]  # in each part
+    tokens: Annotated[int, BeforeValidator(parsing.whole(LEAST_CONTEXT))]  # to choose, and to judge
+    calibrate: Flag = True
+    calibration_tokens: Annotated[int, BeforeValidator(parsing.whole(LEAST_CONTEXT))]
+    batch_size: Positive | None = None
     context: Annotated[int, BeforeValidator(parsing.whole(LEAST_CONTEXT))] = 128
     probes: Positive
     images: Positive = 4  # held out, for each prompt
@@ -99,6 +104,8 @@ class Parameters(parameters.WithFormats):
             raise ParameterError("compile: this study runs the model eagerly, so leave this off")
         if not self.formats:
             raise ParameterError("formats: a recipe needs at least one beside the baseline")
+        if self.batch_size and not any(budget.is_time for budget in self.budget):
+            raise ParameterError("batch_size: it is for a time budget, such as budget = '5 ms'")
         for name in self.contenders.keys() & self.recipes.keys():
             raise ParameterError(f"formats: the name {name!r} is taken; give it another")
         if not str(given.get("dtype") or "").strip():
@@ -141,8 +148,9 @@ class Parameters(parameters.WithFormats):
     def stored(self) -> dict[str, Any]:
         """A user's text stays out, like their paths; its checksum tells two runs apart."""
         stored = super().stored()
-        if not self.export:  # as in the runs of a release that had no such parameter
-            stored.pop("export", None)
+        off = ["export"] * (not self.export) + ["batch_size"] * (not self.batch_size)
+        for name in off + ["calibrate", "calibration_tokens"] * (not self.calibrate):
+            stored.pop(name, None)  # as in the runs of a release that had no such parameters
         if self.module is not None:
             return stored | {"model": name_of(self.model), "inputs": "a batch"}
         inputs = "the default"

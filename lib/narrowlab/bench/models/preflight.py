@@ -52,7 +52,7 @@ def prepare(parameters: Parameters) -> Setup:
     if all(map(all, sizes)):  # otherwise the recipe's own row says it
         least = sum(map(min, zip(*sizes, strict=True)))
         for budget in parameters.budget:
-            if reason := budget.why_unmet(least, extent):
+            if not budget.is_time and (reason := budget.why_unmet(least, extent)):
                 raise ParameterError(f"budget: {reason}")
     # All contenders are resident at once, so that they can take turns.
     needed, memory = dense + sum(map(sum, sizes)), parameters.capacity.memory_bytes

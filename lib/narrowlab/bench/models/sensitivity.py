@@ -24,6 +24,7 @@ class Capture(NamedTuple):
 
     x: Tensor  # its first input there
     rows: int  # of all its outputs there
+    calls: int = 1
 
 
 @torch.no_grad()
@@ -32,10 +33,10 @@ def capture(task: Task, names: Iterable[str]) -> dict[str, Capture]:
     found: dict[str, Capture] = {}
 
     def record(name: str, layer: nn.Module, inputs: tuple[Any, ...], y: Tensor) -> None:
-        x, rows = found.get(name) or (inputs[0].to("cpu", copy=True), 0)
+        x, rows, calls = found.get(name) or (inputs[0].to("cpu", copy=True), 0, 0)
         width = y.shape[-3] if isinstance(layer, nn.Conv2d) else y.shape[-1]
         if y.numel():
-            found[name] = Capture(x, rows + y.numel() // width)
+            found[name] = Capture(x, rows + y.numel() // width, calls + 1)
 
     names = list(names)
     for call in task.choosing:

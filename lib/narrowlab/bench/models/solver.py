@@ -1,4 +1,7 @@
-"""One format for each layer, with the least damage that fits: a multiple-choice knapsack."""
+"""One format for each layer, with the least damage that fits: a multiple-choice knapsack.
+
+Under a time budget, an effect's `bytes` hold its nanoseconds.
+"""
 
 from collections.abc import Mapping
 from typing import TypeVar

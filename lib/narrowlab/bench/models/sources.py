@@ -11,10 +11,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from narrowlab.bench.models.parameters import Parameters
 from narrowlab.bench.models.skeleton import explained, is_pipeline, skeleton_of
-from narrowlab.bench.models.task import Call, Task
+from narrowlab.bench.models.task import Parts, Task
 from narrowlab.bench.parameters import ParameterError
+from narrowlab.convert.calibration.batches import Call
 
-MOST_CALLS = 16  # that each half of a batch is cut into
+MOST_CALLS = 16  # that each part of a batch is cut into
 
 
 class Source(NamedTuple):
@@ -31,12 +32,13 @@ def find(parameters: Parameters) -> Source:
         if is_pipeline(parameters.model):
             from narrowlab.bench.models import diffusion
 
-            return Source(skeleton, partial(diffusion.Denoising, diffusion.prepare(parameters)))
+            setup = diffusion.prepare(parameters)
+            return Source(skeleton, partial(diffusion.Denoising, setup, parameters.calibrate))
         return _from_transformers(skeleton, parameters)
 
 
 def _from_cell(module: nn.Module, parameters: Parameters) -> Source:
-    batch = tree_map_only(Tensor, Tensor.detach, parameters.batch)
+    batch = tree_map_only(Tensor, Tensor.detach, Call(*parameters.batch))
     tensors = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim]
     if (size := len(tensors[0]) if tensors else 0) < 2:
         raise ParameterError(
@@ -50,17 +52,19 @@ def _from_cell(module: nn.Module, parameters: Parameters) -> Source:
             Tensor, lambda one: one[rows] if one.shape[:1] == (size,) else one, batch
         )
 
-    choosing, held_out = (
-        [part(rows) for rows in half.chunk(MOST_CALLS)] for half in torch.arange(size).chunk(2)
+    first, held_out = torch.arange(size).chunk(2)
+    choosing, *rest = first.chunk(1 + parameters.calibrate)
+    cuts = (
+        choosing.chunk(MOST_CALLS),
+        held_out.chunk(MOST_CALLS),
+        rest and rest[0].chunk(MOST_CALLS),
     )
-    load = partial(_placed, module, parameters, choosing, held_out)
+    chosen, judged, calibrating = (list(map(part, cut)) for cut in cuts)
+    load = partial(_placed, module, parameters, Parts(chosen, judged, calibrating, len(cuts[0][0])))
     return Source(_moved(module, torch.device("meta"), parameters.torch_dtype), load)
 
 
-def _placed(
-    module: nn.Module, parameters: Parameters, choosing: list[Call], held_out: list[Call]
-) -> Task:
-    parts = choosing, held_out
+def _placed(module: nn.Module, parameters: Parameters, parts: Parts) -> Task:
     if _needs_cast(module, dtype := parameters.torch_dtype):
         parts = tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, parts)
     return Task(_moved(module, parameters.torch_device, dtype), *parts)

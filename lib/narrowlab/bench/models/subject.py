@@ -1,6 +1,7 @@
 """A dense model with its inputs, and what each of its layers saw of them."""
 
 import math
+import warnings
 from collections import Counter
 from dataclasses import replace
 
@@ -13,8 +14,9 @@ from narrowlab.bench.models.preflight import Setup
 from narrowlab.bench.models.sensitivity import capture
 from narrowlab.bench.pipelines.variants import twin
 from narrowlab.bench.runner import Checked, Skipped, Stopwatch
+from narrowlab.convert.calibration.grids import has_grid
 from narrowlab.convert.planning import Planner
-from narrowlab.convert.quantize import convert_layer
+from narrowlab.convert.quantize import convert_layer, quantize
 from narrowlab.convert.recipe import Recipe
 from narrowlab.formats.base import Shape
 from narrowlab.formats.registry import AnyFormat
@@ -28,6 +30,7 @@ from narrowlab.results.wording import few
 
 __all__ = ["Subject", "twin", "weight_bytes"]
 
+Options = dict[str | None, Effect]  # of one layer, by format; None leaves it dense
 NOTHING = Effect(0, 0, 0)
 
 
@@ -38,6 +41,7 @@ class Subject:
         if not self.captures:
             raise RuntimeError("the model calls none of its layers on these inputs")
         self.shapes = {name: setup.layers[name] for name in self.captures}
+        self._places = {name: at for at, name in enumerate(self.shapes)}
         self.uncalled = [name for name in setup.layers if name not in self.captures]
         convertible = sum(weight_bytes(self.dense, name) for name in self.shapes)
         weights = sum(map(math.prod, self.shapes.values()))
@@ -51,6 +55,8 @@ class Subject:
             for name, row in self.probed.items()
             if name != self.parameters.baseline
         }
+        # The µs of each layer, by contender. Measured anew, they would give another recipe.
+        self.times = next((row.series for row in rows if row.mode == layerwise.PACE), {})
 
     def skip_if_it_crashed(self, name: str) -> None:
         if (row := self.probed.get(name)) and row.status == "failed":
@@ -67,17 +73,27 @@ class Subject:
             convert_layer(model.get_submodule(name), format)
         return model, taken, [step.reason for step in steps if step.reason]
 
+    def calibrated(self, formats: dict[str, AnyFormat]) -> tuple[nn.Module, list[str]]:
+        """The model with those formats in those layers, and what `nl.quantize` warned of."""
+        if not self.task.calibrating:
+            raise Skipped("the inputs are too few to set a part aside for calibration")
+        if not any(map(has_grid, formats.values())):
+            raise Skipped("its formats choose their own codes")
+        recipe = Recipe(layers={layer: format.name for layer, format in formats.items()})
+        with warnings.catch_warnings(record=True, action="always", category=UserWarning) as said:
+            batches = self.task.calibrating
+            model = quantize(
+                twin(self.dense), recipe, formats=formats.values(), calibration=batches
+            )
+        return model, [str(one.message) for one in said if "not calibrated" in str(one.message)]
+
     def solve(self, budget: Budget) -> dict[str, str]:
         """The formats of the layers that do not stay dense, for the least damage in `budget`."""
         from narrowlab.bench.models import solver  # which needs the extra
 
-        options: dict[str, dict[str | None, Effect]] = {
-            layer: {None: Effect(0, 0, weight_bytes(self.dense, layer))} for layer in self.shapes
-        }
-        for format in self.parameters.formats:
-            for layer, effect in self.effects[format.name].items():
-                if not (self.parameters.export and why_not_exported(format, self.shapes[layer][1])):
-                    options[layer][format.name] = effect
+        options = self._options()
+        if budget.is_time:
+            options = {layer: self._in_nanoseconds(layer, each) for layer, each in options.items()}
         sets = {layer: self._decided_with(layer) for layer in options}
         options = {
             names[0]: solver.together([options.get(name, {None: NOTHING}) for name in names])
@@ -89,6 +105,33 @@ class Subject:
         if not any(choices.values()):
             raise Skipped(f"the model fits in {budget} as it is")
         return {layer: name for layer, names in sets.items() if (name := choices[names[0]])}
+
+    def _options(self) -> dict[str, Options]:
+        options: dict[str, Options] = {
+            layer: {None: Effect(0, 0, weight_bytes(self.dense, layer))} for layer in self.shapes
+        }
+        for format in self.parameters.formats:
+            for layer, effect in self.effects[format.name].items():
+                if not (self.parameters.export and why_not_exported(format, self.shapes[layer][1])):
+                    options[layer][format.name] = effect
+        return options
+
+    def _in_nanoseconds(self, layer: str, options: Options) -> Options:
+        if (baseline := self.parameters.baseline) not in self.times:
+            raise Skipped("the layers could not be timed")
+        at = self._places[layer]
+        return {
+            name: effect._replace(bytes=math.ceil(1e3 * self.times[name or baseline][at]))
+            for name, effect in options.items()
+            if (name or baseline) in self.times
+        }
+
+    def layers_us(self, names: dict[str, str]) -> dict[str, float]:
+        """As a metric, the time of all the layers in those formats, if it is known."""
+        formats = [names.get(layer, self.parameters.baseline) for layer in self.shapes]
+        if not self.times.keys() >= set(formats):
+            return {}
+        return {"layers_us": sum(self.times[name][at] for at, name in enumerate(formats))}
 
     def _decided_with(self, layer: str) -> list[str]:
         """For export, the layers that a server joins. One that is left out keeps them all dense."""

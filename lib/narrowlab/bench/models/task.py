@@ -1,9 +1,9 @@
-"""A model with its inputs: one part to choose a recipe on, and another to judge it."""
+"""A model with its inputs: a part to choose a recipe on, one to judge it, and one to calibrate."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,18 +11,34 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from narrowlab.bench.error import offset_in, relative_error
 from narrowlab.bench.runner import Checked
+from narrowlab.convert.calibration.batches import Call
 from narrowlab.runtime.device import synchronize
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]  # the arguments of one forward pass
+
+class Parts(NamedTuple):
+    """The inputs of a `Task`."""
+
+    choosing: list[Call]
+    held_out: list[Call]
+    calibrating: list[Call]  # none if the inputs are too few
+    items: int  # in a call that chooses: what `batch_size` counts
 
 
 class Task:
     """Any module. Its damage is the squared relative error of all the floats that it returns."""
 
-    def __init__(self, dense: nn.Module, choosing: list[Call], held_out: list[Call]) -> None:
+    def __init__(
+        self,
+        dense: nn.Module,
+        choosing: list[Call],
+        held_out: list[Call],
+        calibrating: Sequence[Call] = (),
+        items: int = 1,
+    ) -> None:
         self.dense = dense.eval().requires_grad_(False)
         self.device = next(dense.parameters()).device
         self.choosing, self.held_out = choosing, held_out
+        self.calibrating, self.items = calibrating, items
 
     def run(self, model: nn.Module, call: Call) -> Tensor:
         return self._compared(self._floats(model, call)).float()
