@@ -9,7 +9,7 @@ import narrowlab as nl
 from narrowlab.bench.pipelines.variants import twin
 from narrowlab.formats.registry import BY_NAME
 from narrowlab.results import store
-from narrowlab.results.layerwise import QUALITY
+from narrowlab.results.layerwise import CALIBRATED, QUALITY
 from narrowlab.studies import model as study
 from support import papermill
 
@@ -21,7 +21,8 @@ BUDGETS = (4.5, 6)
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder, start = tmp_path_factory.mktemp("smollm"), time.monotonic()
-    done = papermill("model.ipynb", folder, "-p", "preset", "full", "-p", "device", "cpu")
+    given = "-p", "preset", "full", "-p", "device", "cpu", "-p", "calibration_tokens", "2048"
+    done = papermill("model.ipynb", folder, *given)
     assert done.returncode == 0, done.stderr
     print(
         f"the notebook took {time.monotonic() - start:.0f} s on {torch.get_num_threads()} threads"
@@ -54,6 +55,15 @@ def test_the_file_gives_what_the_report_says(run, setup, task, budget):
     reported = store.read(run).metric("kl_nats", f"recipe {budget} bits", mode=QUALITY)
     assert budget - 0.01 < bits(task, setup, path) <= budget
     assert held_out_kl(task, path) == pytest.approx(reported, rel=0.01)
+
+
+def test_calibration_lowers_the_kl_below_six_bits(run):
+    result = store.read(run)
+    assert len(rows := result.select(mode=CALIBRATED)) == 10
+    for row in rows:
+        kl, nearest = row.metrics["kl_nats"], result.metric("kl_nats", row.contender, mode=QUALITY)
+        print(f"{row.contender}: KL {nearest:.4g}, calibrated {kl:.4g}")
+        assert kl < nearest or row.metrics["bits_per_weight"] > 5.9
 
 
 def test_each_recipe_beats_every_uniform_format_that_fits(run, setup, task):

@@ -141,6 +141,7 @@ def tails(figure: go.Figure, frame: pd.DataFrame, x: str, y: str, start: str) ->
             line={"color": colour(name), "width": 1, "dash": "dot"},
             marker={"symbol": "circle-open", "size": [9, 0]},
             hovertemplate="%{x}, %{y}",
+            opacity=0.6,
             zorder=-1,
         )
 
