@@ -124,8 +124,17 @@ def test_row_scales_are_given_or_found(device, out_format):
         made = nl.ops.quantize(x, out_format=out_format, act_scale=act_scale)
         assert made.scales.tolist() == [2.0**38] * 3
         assert error(made.dequantize(), x) < 1.2 * ERRORS[out_format]
-    saturated = nl.ops.quantize(x, out_format=out_format, act_scale=torch.zeros(1, device=device))
+    saturated = nl.ops.quantize(x, out_format=out_format, act_scale=act_scale.fill_(1e-40))
     assert saturated.dequantize().isfinite().all()
+
+
+@pytest.mark.parametrize("value", [0.0, -1.0, float("nan"), float("inf")])
+def test_a_bad_scale_is_refused_as_a_number_and_as_a_tensor(device, value):
+    x, held = tokens(3, 256, device=device), torch.ones(1, device=device)
+    nl.ops.quantize(x, out_format="fp8", act_scale=held)
+    for act_scale in (value, held.fill_(value)):
+        with pytest.raises(ValueError, match=r"act_scale must be .*positive"):
+            nl.ops.quantize(x, out_format="fp8", act_scale=act_scale)
 
 
 @pytest.mark.parametrize("out_format", [None, "fp8", "nvfp4", "rotated_int8"])

@@ -1,13 +1,15 @@
 """From a producer's public arguments to its plan, or to a clear error."""
 
 import math
+import weakref
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from narrowlab.ops.arguments import FLOATS, expect
-from narrowlab.ops.entry import Entry
+from narrowlab.ops.entry import Entry, is_recorded
 from narrowlab.ops.quantize import produce
 from narrowlab.ops.quantize.activations import FORMATS, rotation_of
 from narrowlab.ops.quantize.spec import ActivationType, Operands, Spec, output_layout
@@ -16,6 +18,8 @@ from narrowlab.runtime.builder import PlanBuilder
 
 FLOAT_FORMATS = dict(zip(("bf16", "fp16", "fp32"), FLOATS, strict=True))
 ALIASES = {"convrot8": "rotated_int8"}
+
+_good_scales: dict[int, tuple[int | None, Any]] = {}  # by id, each with the version that was read
 
 
 def _plan_producer(
@@ -71,6 +75,24 @@ def _plan_producer(
     made = produce.plan(plan, plan.rows(x), operands, spec, impl=impl)
     shapes = [shape for shape, _ in output_layout(x.shape, type, dtype).values()]
     return [plan.reshape(one, *shape) for one, shape in zip(made, shapes, strict=True)]
+
+
+def check_scale(scale: Tensor) -> None:
+    """Reading a GPU's tensor waits for it, so that is done once for each write, and in no graph."""
+    if is_recorded() or scale.numel() != 1 or scale.is_meta:
+        return
+    version = None if scale.is_inference() else scale._version
+    if not scale.is_cpu:
+        known = _good_scales.get(id(scale))
+        if known and known[0] == version:
+            return
+        if scale.is_cuda and torch.cuda.is_current_stream_capturing():
+            return
+    if not 0 < (value := scale.item()) < 2.0**127:
+        raise ValueError(f"act_scale must be positive and finite, but its tensor holds {value}")
+    if not scale.is_cpu:
+        forget = partial(_good_scales.pop, id(scale))
+        _good_scales[id(scale)] = version, weakref.ref(scale, forget)
 
 
 def _types(x: Tensor, format: str | None) -> tuple[ActivationType | None, torch.dtype]:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from narrowlab.ops.quantize.activations import Activations
-from narrowlab.ops.quantize.checks import ALIASES, FLOAT_FORMATS, producer
+from narrowlab.ops.quantize.checks import ALIASES, FLOAT_FORMATS, check_scale, producer
 
 
 class FromTable(NamedTuple):
@@ -128,6 +128,7 @@ def _produce(
         found = f"{out[3]} of {out[4]}" if isinstance(out, Activations) else type(out).__name__
         raise ValueError(f"out must be Activations in {format} of {x.dtype}, not {found}")
     if isinstance(act_scale, Tensor):
+        check_scale(act_scale)
         scaling: tuple[Any, ...] = act_scale, None, False
     else:
         scaling = (None, None, True) if act_scale == "token" else (None, act_scale, False)
