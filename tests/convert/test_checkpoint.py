@@ -1,4 +1,7 @@
 import json
+import signal
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -7,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import narrowlab as nl
+from narrowlab.results.atomic import replacing
 from support import ROOT, RowInt8, dense, error, mlp, same_state, tokens
 
 
@@ -134,3 +138,48 @@ def test_a_damaged_rotation_or_norm_is_named(path, key):
     rewrite(path, lambda tensors, _: tensors[key].fill_(torch.nan if "norms" in key else 0))
     with pytest.raises(ValueError, match=f"is damaged: its {key}"):
         nl.load(dense(), path)
+
+
+def zero_the_end(file):
+    whole = file.read_bytes()
+    file.write_bytes(whole[: -len(whole) // 4].ljust(len(whole), b"\0"))
+
+
+@pytest.mark.parametrize("layout", ["narrowlab", "comfy"])
+def test_a_broken_copy_is_refused(path, layout):
+    nl.save(nl.quantize(nn.Sequential(dense(256, 256)), "convrot8"), path, layout=layout)
+    zero_the_end(path)
+    skeleton = nn.Sequential(dense(256, 256))
+    with pytest.raises(ValueError, match=r"m.safetensors: damaged: 0\.\w+ does not match"):
+        nl.load(skeleton, path)
+    assert type(skeleton[0]) is nn.Linear
+
+
+def test_the_next_save_removes_what_a_killed_one_left_but_not_a_living_one(path):
+    script = (
+        "import os, pathlib, sys; from narrowlab.results.atomic import replacing\n"
+        "with replacing(pathlib.Path(sys.argv[1])) as part:\n"
+        "    part.write_text('half'); os.kill(os.getpid(), 9)"
+    )
+    assert subprocess.run([sys.executable, "-c", script, path]).returncode == -signal.SIGKILL
+    (left,) = set(path.parent.iterdir()) - {path}
+    assert not left.name.startswith(".")
+    with replacing(other := path.with_name("other")) as part:
+        part.write_text("whole")
+        nl.save(mlp(), path)
+    assert set(path.parent.iterdir()) == {path, other} and other.read_text() == "whole"
+
+
+@pytest.mark.parametrize("how", ["whole", "by block"])
+def test_a_compiled_model_saves_and_loads_as_a_plain_one(path, how):
+    def compiled(model):
+        if how == "whole":
+            return torch.compile(model, backend="eager")
+        return nn.Sequential(*(torch.compile(one, backend="eager") for one in model))
+
+    plain, x = nl.load(mlp(), path), tokens(2, 256)
+    skeleton = compiled(mlp())
+    skeleton(x)
+    assert nl.load(skeleton, path) is skeleton and torch.equal(skeleton(x), plain(x))
+    nl.save(skeleton, path)
+    assert same_state(nl.load(mlp(), path), plain)

@@ -128,7 +128,8 @@ def test_a_tied_table_is_written_decoded(tmp_path):
     model = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config)
     with pytest.warns(UserWarning, match="written decoded.*lm_head, model.embed_tokens"):
         export(model, tmp_path)
-    files = "config.json generation_config.json model.safetensors tokenizer.json"
+    files = "config.json generation_config.json model.safetensors narrowlab_crc32.json"
+    files += " tokenizer.json"
     assert sorted(file.name for file in tmp_path.iterdir()) == files.split()
     assert error(run(theirs(tmp_path)), run(model)) < 0.015
     again = ours(tmp_path)
@@ -253,6 +254,13 @@ def test_damaged_files_are_named(tmp_path):
         ours(tmp_path)
     shard.unlink()
     with pytest.raises(FileNotFoundError, match=shard.name):
+        ours(tmp_path)
+
+
+def test_a_broken_copy_of_an_export_is_refused(tmp_path):
+    file = export(nl.quantize(dense(), "w8a16"), tmp_path) / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-400] + bytes(400))
+    with pytest.raises(ValueError, match=r"model.safetensors does not match its checksum"):
         ours(tmp_path)
 
 

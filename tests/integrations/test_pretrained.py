@@ -272,7 +272,13 @@ class TestDamagedFiles:
         with pytest.raises(OSError, match=shard.name):
             load(kind, folder=shard.parent)
 
+    def test_a_broken_copy(self, load, kind, shard):
+        shard.write_bytes(shard.read_bytes()[:-400] + bytes(400))
+        with pytest.raises(ValueError, match=f"{shard.name} does not match its checksum"):
+            load(kind, folder=shard.parent)
+
     def test_a_tensor_is_missing_or_bad(self, load, kind, shard):
+        shard.with_name("narrowlab_crc32.json").unlink()
         tensors = load_file(shard)
         name = next(name for name in tensors if name.endswith("weight_scales"))
         save_file(tensors | {name: tensors[name] * torch.nan}, shard)

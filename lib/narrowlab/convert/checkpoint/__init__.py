@@ -6,10 +6,12 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, TypeVar
 
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import nn
 
-from narrowlab.convert.checkpoint import native
+from narrowlab.convert.checkpoint import checksums, native
+from narrowlab.convert.checkpoint.compiled import WRAPPED, uncompiled
 from narrowlab.convert.checkpoint.contents import Contents, gather
 from narrowlab.convert.checkpoint.files import read_file
 from narrowlab.convert.checkpoint.restore import Restoration
@@ -40,13 +42,18 @@ def save(model: nn.Module, path: str | os.PathLike[str], layout: str = "narrowla
     """
     if layout not in (layouts := [*WRITERS, FOLDER_LAYOUT]):
         raise ValueError(f"there is no layout {layout!r}; {suggest(layout, layouts)}")
-    model = getattr(model, "_orig_mod", model)  # from torch.compile
-    if layout == FOLDER_LAYOUT:
-        resolve_name(FOLDER_WRITER)(model, Path(path).expanduser())
-        return
-    tensors, metadata = resolve_name(WRITERS[layout])(gather(model), model)
+    with uncompiled(model) as plain:
+        if layout == FOLDER_LAYOUT:
+            resolve_name(FOLDER_WRITER)(plain, Path(path).expanduser())
+            return
+        tensors, metadata = resolve_name(WRITERS[layout])(gather(plain), plain)
     with replacing(Path(path).expanduser()) as scratch:
-        save_file(tensors, scratch, {"format": "pt", **metadata})
+        try:
+            save_file(
+                tensors, scratch, {"format": "pt", **metadata, **checksums.as_metadata(tensors)}
+            )
+        except SafetensorError as error:  # which is how it tells of a full disk
+            raise OSError(str(error)) from None
 
 
 def load(skeleton: Model, path: str | os.PathLike[str], formats: Iterable[Any] = ()) -> Model:
@@ -57,12 +64,13 @@ def load(skeleton: Model, path: str | os.PathLike[str], formats: Iterable[Any] =
     """
     file = Path(path).expanduser()
     custom = {format.name: format for format in map(resolve, formats)}
-    try:
-        restoration = Restoration(skeleton, _read(file, skeleton, custom))
-    except ValueError as error:
-        raise ValueError(f"cannot load {file}: {error}") from None
-    restoration.commit()
-    adapt(skeleton)
+    with uncompiled(skeleton) as plain:
+        try:
+            restoration = Restoration(plain, _read(file, plain, custom))
+        except ValueError as error:
+            raise ValueError(f"cannot load {file}: {error}") from None
+        restoration.commit()
+        adapt(plain)
     return skeleton
 
 
@@ -71,5 +79,8 @@ def _read(path: Path, skeleton: nn.Module, custom: dict[str, Format]) -> Content
         return resolve_name(FOLDER_READER)(path, skeleton)
     tensors, metadata = read_file(path)
     if native.HEADER_KEY in metadata:
-        return native.read(tensors, metadata, custom)
+        # The first release kept the wrappers of compiled blocks in its names.
+        tensors = {name.replace(f".{WRAPPED}", ""): one for name, one in tensors.items()}
+        header = metadata[native.HEADER_KEY].replace(f".{WRAPPED}", "")
+        return native.read(tensors, {native.HEADER_KEY: header}, custom)
     return resolve_name(FOREIGN_READER)(tensors, metadata, skeleton)

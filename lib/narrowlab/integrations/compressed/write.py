@@ -3,12 +3,12 @@
 import warnings
 from collections import defaultdict
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from narrowlab.convert.checkpoint import checksums
 from narrowlab.convert.checkpoint.contents import Layer, gather, join
 from narrowlab.formats.base import Tensors
 from narrowlab.formats.registry import BF16
@@ -21,6 +21,7 @@ from narrowlab.nn.quantized import Quantized
 from narrowlab.numerics import nvfp4
 from narrowlab.numerics.minifloat import decode_e4m3
 from narrowlab.numerics.swizzle import unswizzle
+from narrowlab.results.atomic import blaming, scratch_in
 from narrowlab.results.wording import few
 
 NEGLIGIBLE = 2**-9  # a change to a weight that is no more than rounding it to bf16
@@ -56,10 +57,10 @@ def write(model: Any, folder: Path) -> None:
         )
     twin = with_config(model, _config(model, formats))
     vars(twin).pop("_weight_conversions", None)  # the original names, whatever it was loaded from
-    folder.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=folder, prefix=".partial") as scratch:
+    with blaming(folder), scratch_in(folder) as scratch:
         type(model).save_pretrained(twin, scratch, state_dict=tensors)
-        written = [file.replace(folder / file.name) for file in list(Path(scratch).iterdir())]
+        checksums.write_beside(scratch)
+        written = [file.replace(folder / file.name) for file in list(scratch.iterdir())]
     for pattern in ("model.safetensors*", "model-*-of-*.safetensors"):  # a server reads them all
         for stale in set(folder.glob(pattern)).difference(written):
             stale.unlink()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from narrowlab.convert.checkpoint import checksums
 from narrowlab.convert.checkpoint.contents import join
 from narrowlab.formats.base import Tensors
 from narrowlab.integrations.pretrained.manifest import Manifest, flatten, parts
@@ -30,20 +31,19 @@ def save_pretrained(
     fields = Manifest.of(model).model_dump(mode="json", exclude_defaults=True)
     twin = with_config(model, {"quant_method": Method.NARROWLAB.value, "version": 1} | fields)
     vars(twin)["state_dict"] = lambda: _state(model)
-    if is_diffusers:
-        return type(model).save_pretrained(twin, save_directory, *args, **kwargs)
-    if kwargs.get("state_dict") is not None:
-        kwargs["state_dict"] = flatten(kwargs["state_dict"])
-    kwargs["save_original_format"] = (
-        False  # which would split and join codes as if they were floats
-    )
+    if not is_diffusers:
+        if kwargs.get("state_dict") is not None:
+            kwargs["state_dict"] = flatten(kwargs["state_dict"])
+        kwargs["save_original_format"] = False  # which would split and join codes as floats
     file = Path(save_directory, "config.json")
     before = file.stat().st_mtime_ns if file.exists() else None
     result = type(model).save_pretrained(twin, save_directory, *args, **kwargs)
     is_first = not (torch.distributed.is_initialized() and torch.distributed.get_rank())
     if is_first and file.exists() and file.stat().st_mtime_ns != before:
-        guarded = json.loads(file.read_bytes()) | {GUARD: GUARD_TEXT}
-        write_text(file, json.dumps(guarded, indent=2) + "\n")
+        checksums.write_beside(file.parent)
+        if not is_diffusers:
+            guarded = json.loads(file.read_bytes()) | {GUARD: GUARD_TEXT}
+            write_text(file, json.dumps(guarded, indent=2) + "\n")
     return result
 
 
