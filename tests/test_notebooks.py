@@ -90,7 +90,7 @@ def test_micro_measures_every_contender(micro_run):
 
 def test_the_report_works_offline(micro_run, open_offline):
     page = open_offline(micro_run / "run" / "report.html")
-    assert re.search(r"\d× bf16 at .*% output error", page.locator(".finding").inner_text())
+    assert re.search(r"\d× bf16.*% output error", page.locator(".finding").inner_text())
     assert page.locator(".chart").count() == page.locator(".chart:has(.trace)").count() == 3
     assert not page.get_by_label(re.compile("share|cloud", re.I)).count()
     red, green, blue = bytes.fromhex(colour("convrot8")[1:])
@@ -98,9 +98,8 @@ def test_the_report_works_offline(micro_run, open_offline):
         assert chart.locator(f".trace [style*='fill: rgb({red}, {green}, {blue})']").count()
     chart = page.locator("#speedup .chart")
     before = chart.locator(".barlayer").inner_html()
-    chart.locator(".updatemenu-header").click()
-    chart.locator(".updatemenu-dropdown-button", has_text="training").click()
-    chart.locator(".updatemenu-header", has_text="training").wait_for()
+    menu = page.locator("#speedup").get_by_label("View")
+    menu.select_option(menu.locator("option", has_text="training").first.inner_text())
     assert chart.locator(".barlayer").inner_html() != before
 
 

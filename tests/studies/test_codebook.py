@@ -51,7 +51,9 @@ class TestNotebook:
     def test_the_report_works_offline(self, run, open_offline):
         page = open_offline(run / "report.html")
         finding = page.locator(".finding").inner_text()
-        assert re.search(r"At 3 bits .* 19% of the memory.* at 1 row, .*× at 8 rows", finding)
+        assert re.search(
+            r"(?s)a 3-bit weight .* at rows = 1.* 19% of the memory, .*% weight error", finding
+        )
         assert page.locator(".chart").count() == page.locator(".chart:has(.trace)").count() == 2
 
 
@@ -86,7 +88,9 @@ def test_the_speedup_is_over_the_faster_dense_type():
         for name, time in (("bf16", 90), ("fp32", 30), ("packed", 10))
     ]
     result = Result(study="codebook", complete=True, parameters={}, environment={}, rows=rows)
-    assert re.search(r"25% of the memory.* 3\.00× at 1 row\.", draw(result).finding)
+    assert re.search(
+        r" 3\.00× the dense one .*rows=1 .* 25% of the memory", draw(result).finding
+    )
     result.rows = []
     assert "not measured" in draw(result).finding
 

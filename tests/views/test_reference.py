@@ -1,6 +1,7 @@
 """What the stored runs say to someone who is sent their reports."""
 
 import json
+import re
 from functools import cache
 
 import pytest
@@ -43,3 +44,36 @@ def test_all_views_of_a_heatmap_share_one_scale():
     assert len(figure.data) > 1 and {trace.coloraxis for trace in figure.data} == {"coloraxis"}
     scale = figure.layout.coloraxis
     assert (scale.cmin, scale.cmax) == pytest.approx((min(shades), max(shades)), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "path", sorted(REFERENCE.glob("*/result.json")), ids=lambda path: path.parent.name
+)
+def test_a_headline_names_its_hardware_clock_error_and_memory(path):
+    page = report(path.parent.name)
+    assert page.result.environment["device"] in page.finding
+    assert any(clock in page.finding for clock in views.CLOCKS.values())
+    assert re.search(r"% (\w+ )?(error|drift)|error is up to \d|\d dB|KL of", page.finding)
+    assert re.search(r"\d [MG]B|\d bits|of the memory", page.finding)
+
+
+def test_headlines_give_the_errors_that_their_rows_hold():
+    weight_error = report("codebook").result.metric("weight_error", "codebook4")
+    assert weight_error == pytest.approx(0.0976, abs=1e-3)
+    assert f"{views.percent(weight_error)} weight error" in report("codebook").finding
+    worst = report("adaln").select(contender="fused", producer="adaln_nvfp4").error.max()
+    assert 0.09 < worst < 0.1 and "% in NVFP4" in report("adaln").finding
+    step = report("images_zimage").timed(contender="convrot8 fused").error.dropna().iloc[0]
+    assert f"at {views.percent(step)} error in a step" in report("images_zimage").finding
+
+
+def test_the_stack_is_given_a_format_that_is_both_fast_and_close():
+    assert re.search(
+        r"use convrot(int)?8: 1\.\d\d× bf16, \d\.\d+% drift", report("vram_drift").finding
+    )
+
+
+def test_a_study_that_counts_no_arithmetic_shows_no_rate():
+    (table,) = report("adaln")["timings"].parts
+    at = [column.title for column in table.columns].index("TFLOP/s")
+    assert "0" not in {row[at].text for row in table.cells}

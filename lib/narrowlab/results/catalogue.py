@@ -1,15 +1,21 @@
 """The runs under a folder."""
 
+import os
 from pathlib import Path
 
 from narrowlab.results import store
 from narrowlab.results.schema import Result
 
 
+def folders(root: Path) -> list[Path]:
+    """`os.walk` passes over a folder that cannot be read, or that goes while it looks."""
+    return sorted(Path(folder) for folder, _, files in os.walk(root) if store.RESULT_FILE in files)
+
+
 def runs(root: Path) -> dict[Path, Result | str]:
     """By folder, the newest first. One that cannot be read has the reason in its place."""
     found: list[tuple[str, int, Path, Result | str]] = []
-    for file in root.rglob(store.RESULT_FILE):
+    for file in map(store.result_path, folders(root)):
         try:
             result, written = store.read(file), file.stat().st_mtime_ns
             found.append((str(result.environment.get("date", "")), written, file.parent, result))

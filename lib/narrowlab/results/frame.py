@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from narrowlab.results.labels import case_label, mode_label
-from narrowlab.results.ratios import Ratio, geomean_ratio
+from narrowlab.results.ratios import Ratio, Samples, geomean_ratio
 from narrowlab.results.schema import Result, Row
 
 SPEEDUP = ("speedup", "speedup_low", "speedup_high")
@@ -45,7 +45,8 @@ def _record(row: Row) -> dict[str, Any]:
         **row.mode,
         **row.metrics,
         "series": row.series,
-        **{name: getattr(row, name) for name in (*named, "artifacts", "samples_us")},
+        **{name: getattr(row, name) for name in (*named, "artifacts")},
+        "samples_us": Samples(row.samples_us),
         "compiled": is_compiled,
         "error": row.metrics.get("kernel_error" if row.status == "wrong" else "rel_error"),
         "flags": "; ".join(row.flags),

@@ -1,7 +1,7 @@
 """Speedups with intervals, derived from stored samples."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -23,13 +23,24 @@ class Ratio(NamedTuple):
         return f"{self.value:.2f}× ({self.low:.2f}–{self.high:.2f})"
 
 
+class Samples(list[float]):
+    """A row's times, which are resampled once for all the ratios that they enter."""
+
+    @cached_property
+    def log_medians(self) -> NDArray[np.float64]:
+        """Of the samples, then of each resample. The samples seed the draw, so it repeats."""
+        generator = np.random.default_rng(np.array(self, dtype=np.float64).view(np.uint64))
+        draws = generator.choice(self, (RESAMPLES, len(self)))
+        return np.log(np.median(np.vstack([self, draws]), axis=1))
+
+
 def geomean_speedup(pairs: Sequence[tuple[Row, Row]], level: float = 95) -> Ratio:
     """The geometric mean, over (baseline, contender) pairs, of the ratio of their times."""
     return geomean_ratio([(a.samples_us, b.samples_us) for a, b in pairs], level)
 
 
 def geomean_ratio(pairs: Sequence[tuple[list[float], list[float]]], level: float = 95) -> Ratio:
-    logs = [_log_medians(tuple(a)) - _log_medians(tuple(b)) for a, b in pairs]
+    logs = [_log_medians(a) - _log_medians(b) for a, b in pairs]
     observed, *resampled = np.exp(np.mean(logs, axis=0))
     low, high = np.percentile(resampled, [50 - level / 2, 50 + level / 2])
     return Ratio(float(observed), float(min(low, observed)), float(max(high, observed)))
@@ -57,9 +68,5 @@ def speedup(
     return geomean_speedup(pairs) if pairs else None
 
 
-@lru_cache(maxsize=4096)
-def _log_medians(samples: tuple[float, ...]) -> NDArray[np.float64]:
-    """The log of the median, then of each resample's. The samples seed the draw, so it repeats."""
-    generator = np.random.default_rng(np.array(samples, dtype=np.float64).view(np.uint64))
-    draws = generator.choice(samples, (RESAMPLES, len(samples)))
-    return np.log(np.median(np.vstack([samples, draws]), axis=1))
+def _log_medians(samples: list[float]) -> NDArray[np.float64]:
+    return (samples if isinstance(samples, Samples) else Samples(samples)).log_medians

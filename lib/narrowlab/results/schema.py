@@ -27,6 +27,10 @@ CONTROL = "control"  # the baseline entered a second time, to show the noise
 UNRELATED = "other seed"  # the baseline's images from other noise, to show what unrelated scores
 # What the first release knew of its studies, and so did not store.
 UNSTORED = {"micro": {"rival": "fp8"}, "adaln": {"baseline": "chain", "control": "cast"}}
+HIDDEN = {
+    "ffn": "the output's bias hid most of a block's error",
+    "vram_drift": "the residual hid part of the drift",
+}
 
 
 class Row(BaseModel):
@@ -91,7 +95,7 @@ class Result(BaseModel):
     @model_validator(mode="after")
     def _has_a_baseline(self) -> "Result":
         if not self.baseline:
-            self.baseline = BASELINES.get(self.parameters.get("dtype", ""), "bf16")
+            self.baseline = BASELINES.get(str(self.parameters.get("dtype")), "bf16")
             for name, value in UNSTORED.get(self.study, {}).items():
                 setattr(self, name, value)
         self.control = self.control or self.baseline
@@ -101,8 +105,23 @@ class Result(BaseModel):
     def contenders(self) -> list[str]:
         """In the order that they were asked for, the control left out."""
         present = [row.contender for row in self.rows if row.contender != CONTROL]
-        asked = [self.baseline, *self.parameters.get("formats", [])]
+        formats = self.parameters.get("formats")
+        asked = [self.baseline, *(formats if isinstance(formats, list) else ())]
         return list(dict.fromkeys([name for name in asked if name in present] + present))
+
+    @property
+    def hidden_error(self) -> str | None:
+        """Why its errors are too low, if they are. Only the first release stored no definitions."""
+        return None if self.definitions or not self.rows else HIDDEN.get(self.study)
+
+    @property
+    def yardsticks(self) -> set[str]:
+        """The contenders that are there to be measured against."""
+        return {self.baseline, self.control, CONTROL}
+
+    @property
+    def faults(self) -> list[Row]:
+        return [row for row in self.rows if row.status in ("failed", "wrong")]
 
     def select(
         self, contender: str | None = None, case: Labels | None = None, mode: Labels | None = None

@@ -22,7 +22,7 @@ def run(namespace: Mapping[str, Any]) -> Page:
     paths = {name: Path(str(value)).expanduser() for name, value in given.items() if value}
     store.check_free(out := paths.get("out") or store.fresh_name("compare"))
     before, after = catalogue.pair(paths.get("before"), paths.get("after"))
-    report = draw(comparison.compare(store.read(before), store.read(after), threshold))
+    report = draw(comparison.of_runs(before, after, threshold))
     print(f"Earlier: {before}\nLater: {after}")
     report.publish(out)
     return report

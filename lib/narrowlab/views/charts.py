@@ -14,6 +14,7 @@ from narrowlab.views.palette import colour
 CONFIG = {"showSendToCloud": False, "displaylogo": False, "responsive": True}
 INK, GRID = "#1c2330", "#e6e9ef"
 FONT = "system-ui, -apple-system, 'Segoe UI', Roboto, sans-serif"
+BELOW = {"orientation": "h", "x": 0, "yref": "container", "y": 0, "yanchor": "bottom"}  # a legend
 DOTTED = {"color": INK, "width": 1, "dash": "dot"}
 
 Trace: TypeAlias = go.Bar | go.Scatter | go.Heatmap
@@ -59,11 +60,21 @@ def chart(
     if len(views) > 1:
         buttons = []
         for label in views:
-            amended = [{"visible": [owner == label for owner in owners]}, layouts.get(label, {})]
+            shown = {"visible": [owner == label for owner in owners]}
+            amended = [shown, _unzoomed(figure) | layouts.get(label, {})]
             buttons.append({"label": plain(label), "method": "update", "args": amended})
         place = {"x": 0, "xanchor": "left", "y": 1, "yanchor": "bottom", "pad": {"b": 10}}
         figure.update_layout(updatemenus=[{"buttons": buttons, "bgcolor": "white", **place}])
     return figure
+
+
+def _unzoomed(figure: go.Figure) -> dict[str, Any]:
+    """Or a range that suited one view would stay for the next."""
+    axes = {name: figure.layout[name] for name in ("xaxis", "yaxis")}
+    return {
+        f"{name}.{'range' if axis.range else 'autorange'}": axis.range or axis.autorange or True
+        for name, axis in axes.items()
+    }
 
 
 def parity_line(axis: str, at: float = 1) -> list[dict[str, Any]]:

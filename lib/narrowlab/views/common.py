@@ -15,25 +15,23 @@ CEILINGS = {
     "tflops_16": ("GEMM ceiling, dense", "TFLOP/s"),
 }
 
-HIDDEN_BY = {
-    "ffn": "the output's bias hid most of a block's error",
-    "vram_drift": "the residual hid part of the drift",
-}
-
 
 def context(result: Result) -> str:
-    facts = result.environment
+    facts = _facts(result)
     versions = facts.get("versions", {})
     named = [
         f"{name} {versions[name]}" for name in ("torch", "triton", "torchao") if name in versions
     ]
-    return (
-        " · ".join(filter(None, [facts.get("device"), *named, facts.get("date")])) or "Not started"
-    )
+    words = filter(None, [facts.get("device"), *named, facts.get("date")])
+    return " · ".join(map(str, words)) or "Not started"
+
+
+def _facts(result: Result) -> dict[str, Any]:
+    return {name: value for name, value in result.environment.items() if value is not None}
 
 
 def setup(result: Result) -> list[Table]:
-    facts = dict(result.environment)
+    facts = _facts(result)
     ceilings = facts.pop("ceilings", {})
     nested = facts.pop("versions", {}) | facts.pop("features", {})
     rows: list[list[Value]] = [
@@ -43,10 +41,10 @@ def setup(result: Result) -> list[Table]:
     rows += [
         [title, f"{ceilings[key]:,g} {unit}"]
         for key, (title, unit) in CEILINGS.items()
-        if key in ceilings
+        if ceilings.get(key)
     ]
     parameters: list[list[Value]] = [
-        [name, _spell(value)] for name, value in result.parameters.items()
+        [name, spell(value)] for name, value in result.parameters.items()
     ]
     tables = [
         Table("environment", [Column("Environment"), Column("Value")], rows),
@@ -55,10 +53,10 @@ def setup(result: Result) -> list[Table]:
     return [table for table in tables if table.rows]
 
 
-def _spell(value: Any, separator: str = ", ") -> str:
+def spell(value: Any, separator: str = ", ") -> str:
     if isinstance(value, list):
-        return separator.join(_spell(item, "×") for item in value)
-    return "from the shapes or the model" if value is None else str(value)
+        return separator.join(spell(item, "×") for item in value)
+    return "unset" if value is None else str(value)
 
 
 def warnings(result: Result) -> list[str]:
@@ -70,8 +68,8 @@ def warnings(result: Result) -> list[str]:
             found.append(
                 f"{phrase.format(count(len(names), 'row'))} ({few(dict.fromkeys(names))})."
             )
-    if result.study in HIDDEN_BY and result.rows and not result.definitions:
-        found.append(f"Errors too low: in this run's release, {HIDDEN_BY[result.study]}.")
+    if result.hidden_error:
+        found.append(f"Errors too low: in this run's release, {result.hidden_error}.")
     return found
 
 

@@ -14,7 +14,7 @@ from narrowlab.views import charts
 from narrowlab.views.charts import Trace, plain
 from narrowlab.views.columns import Spec, described
 from narrowlab.views.palette import colour
-from narrowlab.views.tables import Column, percent
+from narrowlab.views.tables import BYTES, Column, percent
 
 NAMES = {"autorange": "reversed", "type": "category", "ticklabelstandoff": 8, "showgrid": False}
 TICKS = {
@@ -22,7 +22,7 @@ TICKS = {
     "size": {"tickformat": "~s", "ticksuffix": "B"},
     "percent": {"tickformat": ".3~%", "ticksuffix": ""},
 }
-SHADES = [[0, "#dde8fa"], [0.5, "#5aa2f2"], [1, "#14337f"]]
+SHADES = [[0, "#fbf8d4"], [0.3, "#a5dcb4"], [0.55, "#3aa5c4"], [0.8, "#1d5fd6"], [1, "#14225f"]]
 Values = Spec | list[Spec]
 
 
@@ -59,7 +59,7 @@ def bars(
         title,
         views,
         xaxis={"type": "category", "showgrid": False, "tickfont": {"size": 10}},
-        legend={"orientation": "h", "x": 1, "xanchor": "right", "y": 1.02, "yanchor": "bottom"},
+        legend=charts.BELOW,
         yaxis=_axis(column),
         shapes=charts.parity_line("y", line) if line else [],
         showlegend=True,
@@ -197,7 +197,8 @@ def dots(frame: pd.DataFrame, title: str, value: Values, by: str = "contender") 
             views[view].append(marks)
     ticks = {"tickvals": list(range(len(names))), "ticktext": list(map(plain, names))}
     yaxis, height = NAMES | ticks | {"type": "linear"}, 170 + 40 * max(len(names), 3)
-    return charts.chart(title, views, height, layouts, yaxis=yaxis, showlegend=by != "contender")
+    legend = {"showlegend": by != "contender", "legend": charts.BELOW}
+    return charts.chart(title, views, height, layouts, yaxis=yaxis, **legend)
 
 
 def heatmap(
@@ -210,7 +211,11 @@ def heatmap(
     low, high = math.log2(frame[name].min()), math.log2(frame[name].max())
     ticks = [low + (high - low) * step / 3 for step in range(4)]
     bar: Any = {"tickvals": ticks, "ticktext": [shade.show(2**tick) for tick in ticks]}
-    bar |= {"title_text": plain(shade.title), "thickness": 14, "outlinewidth": 0}
+    bar |= {
+        "title": {"text": plain(shade.title), "side": "right"},
+        "thickness": 14,
+        "outlinewidth": 0,
+    }
     views = {
         view: [
             go.Heatmap(
@@ -240,6 +245,7 @@ def _views(
     for spec in values if isinstance(values, list) else [values]:
         name, column = described(frame, spec)
         if name in frame and len(rows := frame.dropna(subset=name)):
+            column = column.fitted(rows[name])
             for view, group in rows.groupby(menu, sort=False) if menu else [(column.title, rows)]:
                 yield str(view), group, name, column
 
@@ -251,7 +257,9 @@ def _whiskers(rows: pd.DataFrame, name: str) -> dict[str, Any] | None:
 
 
 def _axis(column: Column, log: bool = False) -> dict[str, Any]:
-    ticks = TICKS.get(column.unit, {"tickformat": "~g", "ticksuffix": ""})
+    ticks = TICKS.get(
+        "size" if column.unit in BYTES else column.unit, {"tickformat": "~g", "ticksuffix": ""}
+    )
     scale = {"type": "log", "dtick": "D2"} if log else {}
     return {"title": {"text": plain(column.title)}, **ticks, **scale}
 
@@ -259,6 +267,6 @@ def _axis(column: Column, log: bool = False) -> dict[str, Any]:
 def _x_layout(column: Column) -> dict[str, Any]:
     """As a menu amends it."""
     axis = _axis(column)
-    layout = {"xaxis.title.text": axis.pop("title")["text"], "xaxis.autorange": True}
+    layout = {"xaxis.title.text": axis.pop("title")["text"]}
     layout["shapes"] = charts.parity_line("x") if column.unit == "ratio" else []
     return layout | {f"xaxis.{name}": value for name, value in axis.items()}

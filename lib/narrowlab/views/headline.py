@@ -12,7 +12,7 @@ import pandas as pd
 
 from narrowlab.results.schema import Result
 from narrowlab.results.wording import few
-from narrowlab.views.tables import percent, size
+from narrowlab.views.tables import percent, size, times
 
 CLOCKS = {"device": "in device time", "wall": "by the wall clock"}
 SIZES = ("M", "rows", "tokens")  # the axes that decide a winner more often than any other
@@ -38,7 +38,7 @@ def setting(result: Result, rows: pd.DataFrame) -> str:
     return words[:1].upper() + words[1:] or "Here,"
 
 
-def span(values: Iterable[float], show: Callable[[float], str] = "{:.2f}×".format) -> str:
+def span(values: Iterable[float], show: Callable[[float], str] = times) -> str:
     """From the least to the most, or one value if those read the same."""
     known = [one for one in values if pd.notna(one)]
     return " to ".join(dict.fromkeys(show(end(known)) for end in (min, max))) if known else ""

@@ -116,10 +116,28 @@ def _with_rivals(result: Result, timed: pd.DataFrame) -> tuple[pd.DataFrame, lis
     ]
 
 
+def _with_views(timed: pd.DataFrame, base: str) -> pd.DataFrame:
+    """A view is a way of timing, and among its cases those that have the same winner."""
+    places = {}
+    for timing, rows in timed.groupby("timing", sort=False):
+        found = _regions(rows, base)
+        for region in found:
+            for case, label in region.rows[["case", "label"]].values:
+                words = [region.where] * (len(found) > 1)
+                words += [f"where {label} wins"] * (len(region.outcomes) > 1)
+                places[timing, case] = "".join(f", {one}" for one in words)
+    keys = zip(timed.timing, timed.case, strict=True)
+    place = pd.Series(map(places.get, keys), timed.index, object)
+    return timed.assign(place=place, view=timed.timing.astype(object) + place)
+
+
 def sections(result: Result, timed: pd.DataFrame, control: str) -> dict[str, Section]:
     timed, ratios = _with_rivals(result, timed.dropna(subset="speedup"))
-    base, means = result.baseline, _fastest_first(average(timed))
-    cases = f", geometric mean of {timed.case.nunique()} cases" * (timed.case.nunique() > 1)
+    base, means = result.baseline, average(_with_views(timed, result.baseline), "view")
+    means = _fastest_first(
+        means.assign(timing=means.view, mode=means["mode"].astype(object) + means.place)
+    )
+    cases = ", geometric mean over cases" * (timed.case.nunique() > 1)
     title = f"Speedup over eager {base}{cases}, higher is better"
     ranking = figures.ranking(means, title, "speedup", menu="timing", errors=True)
     columns = "label", "mode", *ratios, "error", "bits_per_weight"
@@ -128,7 +146,7 @@ def sections(result: Result, timed: pd.DataFrame, control: str) -> dict[str, Sec
         "Whiskers are 95% intervals. Device time leaves out the host; the wall clock does not. "
         "Error is the distance from the reference's output, relative to its size without any bias "
         f"or residual. {control}"
-    )
+    ) + " Cases whose winners differ are in separate views." * bool(any(means.place))
 
     # Compiled comes first, since that is how libraries are meant to be run.
     rows = against(timed, timed[timed.contender == base], "speedup", ("case", "mode"))
@@ -150,9 +168,11 @@ def sections(result: Result, timed: pd.DataFrame, control: str) -> dict[str, Sec
 
 def timings(result: Result, frame: pd.DataFrame) -> Section:
     timed, ratios = _with_rivals(result, frame.dropna(subset="median_us"))
+    work = timed.reindex(columns=["floor_us", "tflops"]).astype(float)
+    work = work.where(work > 0)  # a study may count no work
     timed = timed.assign(
-        share=timed.get("floor_us", pd.NA) / timed.median_us,
-        tflops=timed.get("tflops", pd.Series()).replace(0, None),
+        **work,
+        share=work.floor_us / timed.median_us,
         impl=timed.impl.astype(object).fillna("") + [" (emulated)" * one for one in timed.emulated],
     )
     columns: list[Spec] = ["contender", "case", "mode", "median_us"]

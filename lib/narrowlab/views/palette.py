@@ -64,6 +64,10 @@ COLOURS = {
     "inconclusive": "#e8a010",
     "faster": "#12a37f",
     "slower": "#b3192f",
+    "drifted": "#5aa2f2",
+    "less accurate": "#ad24a0",
+    "larger": "#e0521b",
+    "better": "#63b934",
     # The producer study's.
     "fused": "#1d5fd6",
     "chain": "#e0521b",

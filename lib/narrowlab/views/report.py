@@ -66,8 +66,11 @@ class Page:
             from IPython.display import display
 
             self._button = display({"text/plain": ""}, raw=True, display_id=True)
-        self.save(folder / store.REPORT_FILE)
+        self.keep_in(folder)
         print(f"{'Report' if self.result.complete else 'INCOMPLETE report'}: {self.path}")
+
+    def keep_in(self, folder: Path) -> None:
+        self.save(folder / store.REPORT_FILE)
 
     def __repr__(self) -> str:
         return "\n".join([*self.warnings, self.finding])
@@ -159,11 +162,14 @@ class Report(Page):
         self.sections |= {key: one for key, one in self._last.items() if key not in self._own}
         if self.folder:
             store.write(result, self.folder)
-            self.save(self.folder / store.REPORT_FILE)
+            self.keep_in(self.folder)
 
-    def publish(self, folder: Path) -> None:
-        super().publish(folder)
+    def keep_in(self, folder: Path) -> None:
+        from narrowlab.views.index import update_indexes  # which draws reports itself
+
+        super().keep_in(folder)
         self.folder = folder
+        update_indexes(folder, self)
 
 
 def _part(given: Any) -> Part | None:
@@ -180,9 +186,18 @@ def draw(result: Result) -> Report:
         return Report(result)
     update = {"question": cells.title(result.study), "sections": {}}
     report = Report(result.model_copy(update=update))
-    names = cells.execute(result.study, "report", {"report": report})
-    names.get("draw", id)(report)  # explore.ipynb draws anew at each move, and so has a function
+    try:
+        names = cells.execute(result.study, "report", {"report": report})
+        names.get("draw", id)(report)  # explore.ipynb draws at each move, and so has a function
+    except (AttributeError, LookupError, TypeError, ValueError) as error:  # in an edited file
+        report.warnings.append(f"Not all of its figures could be drawn ({describe(error)}).")
     return report
+
+
+def write_unfinished(result: Result, folder: Path) -> None:
+    """What a run leaves as its report if it is killed before it can draw one."""
+    page = templates().get_template("unfinished.html.j2").render(question=result.question)
+    write_text(folder / store.REPORT_FILE, page)
 
 
 def load(run: str | PathLike[str]) -> Report:

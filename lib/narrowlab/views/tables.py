@@ -3,34 +3,51 @@
 import csv
 import io
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from decimal import Decimal
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from narrowlab.results.ratios import Ratio
 
 Value = str | float | Ratio | None
-
-
-class Link(str):
-    """Text that leads to `url` in a page, and is plain text anywhere else."""
-
-    url: str
-
-    def __new__(cls, text: str, url: str) -> "Link":
-        self = super().__new__(cls, text)
-        self.url = url
-        return self
+BYTES = {"bytes": 1, "kB": 10**3, "MB": 10**6, "GB": 10**9}
 
 
 class Column(NamedTuple):
     title: str
-    unit: str = "number"  # or percent, size, ratio, or a format such as ",.1f"
+    unit: str = "number"  # or percent, size, ratio, a unit of `BYTES`, or a format such as ",.1f"
+
+    def fitted(self, values: Iterable[Any]) -> "Column":
+        """With one unit for all its sizes, which suits the middle of their range."""
+        if self.unit != "size":
+            return self
+        known = [one for one in values if isinstance(one, int | float) and one > 0] or [0]
+        return self._replace(unit=_unit_for((min(known) * max(known)) ** 0.5))
 
     def show(self, value: float) -> str:
-        """The CSV keeps numbers unrounded."""
-        named = {"number": number, "percent": percent, "size": size, "ratio": "{:.2f}×".format}
-        return named[self.unit](value) if self.unit in named else format(value, self.unit)
+        if self.unit in BYTES:
+            return size(value, self.unit)
+        named = {"number": number, "percent": percent, "size": size, "ratio": times}
+        return named[self.unit](value) if self.unit in named else _never_zero(value, self.unit)
+
+    @property
+    def heading(self) -> str:
+        """For the CSV, whose cells are bare numbers in the page's unit."""
+        unit = "%" if self.unit == "percent" else self.unit * (self.unit in BYTES)
+        return self.title + f" ({unit})" * bool(unit)
+
+    def bare(self, value: Value) -> Value:
+        scale = 0.01 if self.unit == "percent" else BYTES.get(self.unit)
+        return float(f"{value / scale:.12g}") if scale and isinstance(value, int | float) else value
+
+
+def _never_zero(value: float, style: str) -> str:
+    """A value too small for its `style` gets two digits of its own."""
+    text = format(value, style)
+    is_lost = value and style.endswith("f") and len(re.sub(r"^[-+0.,]*|\D", "", text)) < 2
+    return format(Decimal(f"{value:.2g}"), "f") if is_lost and abs(value) < 1 else text
 
 
 def number(value: float) -> str:
@@ -41,9 +58,20 @@ def percent(fraction: float) -> str:
     return f"{float(f'{100 * fraction:.3g}'):g}%"
 
 
-def size(count: float) -> str:
-    unit, name = (1e9, "GB") if count >= 1e9 else (1e6, "MB") if count >= 1e6 else (1e3, "kB")
-    return f"{count / unit:.{2 if name == 'GB' else 1}f} {name}"
+def times(ratio: float) -> str:
+    return f"{_never_zero(ratio, '.2f')}×"
+
+
+def size(count: float, unit: str | None = None) -> str:
+    unit = unit or _unit_for(count)
+    style = {"bytes": ",.0f", "GB": ",.2f"}.get(unit, ",.1f")
+    return f"{_never_zero(count / BYTES[unit], style)} {unit}"
+
+
+def _unit_for(count: float) -> str:
+    return max(
+        (unit for unit in BYTES if BYTES[unit] <= count), key=BYTES.__getitem__, default="bytes"
+    )
 
 
 class Cell(NamedTuple):
@@ -69,6 +97,7 @@ class Table:
         self.rows = [
             [value for value, keep in zip(row, used, strict=True) if keep] for row in self.rows
         ]
+        self.columns = list(map(Column.fitted, self.columns, zip(*self.rows, strict=True)))
 
     @property
     def cells(self) -> list[list[Cell]]:
@@ -90,14 +119,14 @@ class Table:
         text = io.StringIO()
         writer = csv.writer(text)
         writer.writerow(
-            _inert(column.title + suffix)
+            _inert(column.heading + suffix)
             for column, is_wide in zip(self.columns, wide, strict=True)
             for suffix in (("", " (low)", " (high)") if is_wide else ("",))
         )
         for row in self.rows:
             writer.writerow(
                 _inert(part)
-                for value, is_wide in zip(row, wide, strict=True)
+                for value, is_wide in zip(map(Column.bare, self.columns, row), wide, strict=True)
                 for part in (value if isinstance(value, Ratio) else [value] * (3 if is_wide else 1))
             )
         return text.getvalue()
@@ -127,7 +156,7 @@ def _cell(column: Column, value: Value) -> Cell:
     if value is None or isinstance(value, str):
         return Cell("–" if value is None else value, None)
     if isinstance(value, Ratio):
-        return Cell(f"{value.value:.2f}×", value.value, f"({value.low:.2f}–{value.high:.2f})")
+        return Cell(times(value.value), value.value, f"({value.low:.2f}–{value.high:.2f})")
     return Cell(column.show(value), value)
 
 
