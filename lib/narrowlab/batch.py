@@ -14,15 +14,17 @@ from typing import Any
 import papermill
 import yaml
 from jupyter_client.kernelspec import NoSuchKernel
+from nbclient.exceptions import DeadKernelError
 from papermill.iorw import NoDatesSafeLoader
 
 from narrowlab import cells
 from narrowlab.results import store
 from narrowlab.results.atomic import write_text
+from narrowlab.results.signals import interruptible
 from narrowlab.results.wording import describe, suggest
 from narrowlab.runtime.paths import bundled
 from narrowlab.views import notebook as notebooks
-from narrowlab.views.report import STUDIES
+from narrowlab.views.report import STUDIES, Report, load
 
 
 def find(name: str) -> Path:
@@ -110,7 +112,7 @@ def execute(notebook: Path, given: dict[str, Any]) -> tuple[list[Path], str | No
         }
         quiet = {} if sys.stderr.isatty() else cells.NO_BARS
         try:
-            with _environment(variables | quiet):
+            with _environment(variables | quiet), interruptible():
                 papermill.execute_notebook(
                     notebook,
                     executed,
@@ -122,21 +124,45 @@ def execute(notebook: Path, given: dict[str, Any]) -> tuple[list[Path], str | No
                     progress_bar=False,
                     stdout_file=sys.stdout,
                     stderr_file=sys.stderr,
+                    # A kernel that is shut down in mid-cell logs a traceback of its own sockets.
+                    extra_arguments=["--log-level=CRITICAL"],
                 )
         except papermill.PapermillExecutionError as error:
             failure = f"{error.ename}: {error.evalue}"
-        except (RuntimeError, NoSuchKernel) as error:  # the kernel died, or never started
+            if error.ename in ("Interrupted", "Stopped", "CannotWrite"):
+                failure = error.evalue.partition(". To go on")[0]  # the command has its own way
+        except DeadKernelError:
+            failure = "the notebook's kernel crashed or was killed, perhaps for lack of memory"
+        except (RuntimeError, NoSuchKernel, OSError) as error:  # the kernel never started
             failure = describe(error)
         except KeyboardInterrupt:
             failure = "interrupted"
-        runs = list(map(Path, listing.read_text(encoding="utf-8").splitlines()))
+        listed = map(Path, listing.read_text(encoding="utf-8").splitlines())
+        runs = [run for run in listed if (run / store.RESULT_FILE).exists()]
         folder = runs[0] if runs else root / store.fresh_name(notebook.stem).name
         if executed.exists() and (runs or not failure) and not (folder / notebook.name).exists():
-            write_text(folder / notebook.name, executed.read_text(encoding="utf-8"))
-            if not runs and notebooks.has_run(notebooks.read(executed)):
-                notebooks.export(folder / notebook.name, page := folder / f"{notebook.stem}.html")
-                print(f"Notebook: {page}")
+            try:
+                _keep(executed, folder, with_page=not runs)
+            except OSError as error:
+                failure = failure or str(error)
     return runs, failure
+
+
+def _keep(executed: Path, folder: Path, with_page: bool) -> None:
+    write_text(folder / executed.name, executed.read_text(encoding="utf-8"))
+    if with_page and notebooks.has_run(notebooks.read(executed)):
+        notebooks.export(folder / executed.name, page := folder / f"{executed.stem}.html")
+        print(f"Notebook: {page}")
+
+
+def finish(folder: Path) -> Report:
+    """A run's report. One that stopped early gets it now, since its kernel may have had no time."""
+    report = load(folder)
+    if not report.result.complete:
+        with suppress(OSError):  # the disk is full, which the run has said
+            store.write(report.result, folder)
+            report.keep_in(folder)
+    return report
 
 
 @contextmanager

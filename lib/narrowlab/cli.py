@@ -35,20 +35,24 @@ def run(
     study: Annotated[str, typer.Argument(help="A study's name, or a notebook of your own.")],
 ) -> None:
     """Run a notebook, with -p NAME VALUE or -f FILE: narrowlab run micro -p M 4096."""
-    from narrowlab import batch, views
+    from narrowlab import batch
 
     with _plain_errors():
         notebook, given = batch.find(study), batch.parameters(context.args)
         batch.check(notebook, given)
         folders, failure = batch.execute(notebook, given)
-        reports = [views.load(folder) for folder in folders]
+        reports = list(map(batch.finish, folders))
     for folder, drawn in zip(folders, reports, strict=True):
         typer.echo(repr(drawn))
-        if not drawn.result.complete:
-            typer.echo(f"To go on from there, add: -p resume {shlex.quote(str(folder))}")
+        result, another = drawn.result, " and another out" * bool(given.get("out"))
+        if not result.complete:
+            typer.echo(f"To go on from there, add -p resume {shlex.quote(str(folder))}{another}")
+            failure = failure or "the run stopped early"
+        elif result.faults and {one.contender for one in result.select()} <= result.yardsticks:
+            failure = failure or f"nothing was measured beside {result.baseline}"
     if failure:
         typer.echo(f"error: {failure}", err=True)
-    raise typer.Exit(0 if not failure and all(one.result.complete for one in reports) else 1)
+    raise typer.Exit(1 if failure else 0)
 
 
 @app.command()
@@ -83,7 +87,7 @@ def compare(
     threshold: Annotated[str, typer.Option(help="Changes within this are the same.")] = "5%",
     out: Annotated[Path | None, typer.Option(help="Also draw it, as this HTML file.")] = None,
 ) -> None:
-    """Say what got faster or slower. Exits with 1 on a regression, and so can fail a CI job."""
+    """Say what got slower, less accurate or larger. Exits with 1 on such a regression."""
     from narrowlab.results import comparison
     from narrowlab.views.compare import as_text, draw
 
@@ -92,7 +96,7 @@ def compare(
         if out and out.name == store.REPORT_FILE and out.with_name(store.RESULT_FILE).exists():
             raise ValueError(f"--out: {out} is a run's own report; name another file")
         margin = comparison.parse_threshold(threshold)
-        compared = comparison.compare(store.read(before), store.read(after), margin)
+        compared = comparison.of_runs(before, after, margin)
         if out:
             draw(compared).save(out)
         typer.echo(as_text(compared))

@@ -15,7 +15,6 @@ from narrowlab.bench.parameters import ParameterError
 from narrowlab.bench.runner import Checked, Entry, Skipped
 from narrowlab.bench.runner.cases import CaseSpec
 from narrowlab.bench.runner.interleaved import InterleavedTimer
-from narrowlab.bench.runner.sweep import ELSEWHERE
 from narrowlab.results import store
 from narrowlab.results.schema import Row
 from narrowlab.studies import micro
@@ -174,7 +173,6 @@ def test_an_interrupted_run_resumes_in_a_folder_of_its_own(tmp_path):
     cut = run(tmp_path, **given).result
     # As if stopped among the second case's rows: its skipped row and one timed row had arrived.
     cut.rows, cut.complete = cut.rows[:6], False
-    cut.environment["device"] = "an older CPU"
     store.write(cut, first := tmp_path / "run")
     before = {path: path.read_bytes() for path in first.iterdir()}
 
@@ -188,5 +186,4 @@ def test_an_interrupted_run_resumes_in_a_folder_of_its_own(tmp_path):
     result = run(tmp_path, timeout=99, **given).result
 
     assert result.complete and len(result.rows) == 12 and result.rows[:5] == cut.rows[:5]
-    assert [ELSEWHERE in row.flags for row in result.rows] == [False] * 5 + [True] * 7
     assert {path: path.read_bytes() for path in first.iterdir()} == before

@@ -1,8 +1,10 @@
 import json
+import os
 
 import pytest
 
 from narrowlab.results import store
+from narrowlab.results.journal import Journal
 from narrowlab.results.schema import Row
 from results_support import synthetic
 
@@ -52,3 +54,28 @@ def test_no_run_overwrites_another(tmp_path, monkeypatch):
     assert first != second and first.parent == tmp_path
     with pytest.raises(FileExistsError, match="already holds a run"):
         store.claim("micro", first)
+
+
+def test_a_claim_that_was_never_filled_does_not_block_its_folder(tmp_path):
+    store.claim("micro", tmp_path)
+    os.utime(tmp_path / "result.json", (0, 0))
+    assert store.read(store.start(synthetic(), tmp_path)) == synthetic()
+
+
+def test_every_row_is_kept_at_once_and_the_bytes_written_grow_linearly(tmp_path, monkeypatch):
+    result, written, write = synthetic(), [], store.write
+    row, result.rows, result.complete = result.rows[0], [], False
+    journal = Journal(result, store.start(result, tmp_path))
+    monkeypatch.setattr(
+        store, "write", lambda *given: written.append(len(result.rows)) or write(*given)
+    )
+    for at in range(100):
+        result.rows.append(row.model_copy(update={"case": {"M": at}}))
+        journal.save()
+        assert store.read(tmp_path).rows == result.rows
+    assert sum(written) <= 3 * 100  # against 5,050 for a whole file each time
+    with (tmp_path / store.JOURNAL_FILE).open("a") as file:
+        file.write('{"case": {"M"')  # as a kill leaves it
+    assert store.read(tmp_path).rows == result.rows
+    store.write(result, tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["result.json"]

@@ -6,11 +6,13 @@ import json
 import os
 import random
 import re
+import shutil
 import unicodedata
 
 import nbformat
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import narrowlab as nl
@@ -236,6 +238,19 @@ def test_a_format_that_crashed_a_worker_is_not_tried_again(tmp_path):
     assert reasons == {"it crashed", "it failed earlier in this run: it crashed"}
     recipe = json.loads((tmp_path / "b" / "recipe-8-bits.json").read_text())
     assert recipe["layers"] == {"": "codebook4"}
+
+
+def test_another_model_in_a_folder_of_the_same_name_does_not_resume(folder, tmp_path):
+    first, other = (shutil.copytree(folder, tmp_path / one / "final") for one in ("exp1", "exp2"))
+    weights = load_file(folder / "model.safetensors")
+    weights["transformer.h.1.mlp.c_fc.weight"][3, 5] += 1
+    save_file(weights, other / "model.safetensors", {"format": "pt"})
+    given = {"inputs": [TEXT], "formats": "w8a16", "budget": 12, "tokens": 32, "include": "h.0.mlp"}
+    rows = study.run(resolve(**given, model=first, out=tmp_path / "a")).result.rows
+    given |= {"resume": tmp_path / "a", "out": tmp_path / "b"}
+    with pytest.raises(ParameterError, match="resume: model is not what that run measured"):
+        study.run(resolve(**given, model=other))
+    assert study.run(resolve(**given, model=first)).result.rows == rows
 
 
 @pytest.mark.gpu

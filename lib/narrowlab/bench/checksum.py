@@ -5,7 +5,8 @@ import hashlib
 import inspect
 import sys
 import sysconfig
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import is_dataclass
 from functools import cache, partial
@@ -13,16 +14,19 @@ from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
+import numpy as np
 import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
 
 import narrowlab
+from narrowlab.bench.models.skeleton import PIPELINE_INDEX, folder_of
+from narrowlab.convert.checkpoint.checksums import of_file, of_tensor
 from narrowlab.nn.storage import leaves
 
 LIBRARIES = [*narrowlab.__path__, sysconfig.get_path("stdlib")]
 PLAIN = (str, bytes, int, float, type(None), PurePath, torch.dtype, range)
-SAMPLE = 4096  # values of a tensor
+MODEL_FILES = (".safetensors", ".bin", ".json", ".txt", ".model")
 UNSTABLE = ("__module__", "__firstlineno__", "__slotnames__")  # pickling adds the last to a class
 OWN = "own"
 
@@ -30,7 +34,35 @@ OWN = "own"
 def checksum(value: Any) -> str | None:
     """None for what holds nothing of the user's, such as a name or one of our formats."""
     words = list(_words(value, {}))
-    return hashlib.sha256("\0".join(words).encode()).hexdigest()[:16] if OWN in words else None
+    return _digest(words) if OWN in words else None
+
+
+def checksum_of_data(value: Any) -> str | None:
+    """Of plain values too. None for our own objects, which a run's parameters determine."""
+    return None if type(value).__module__.startswith("narrowlab.") else _digest(_words(value, {}))
+
+
+def checksum_of_model(model: Any) -> str | None:
+    """A folder's files, or the Hub's commit, since a result holds only their last name."""
+    if not isinstance(model, str | PurePath):
+        return checksum(model)
+    if folder := folder_of(str(model)):
+        parts = folder.glob("*/*") if (folder / PIPELINE_INDEX).exists() else ()
+        files = sorted(one for one in (*folder.iterdir(), *parts) if one.suffix in MODEL_FILES)
+        return _digest(
+            f"{one.relative_to(folder)} {of_file(one)}" for one in files if one.is_file()
+        )
+    with suppress(ImportError, ValueError):
+        from huggingface_hub import try_to_load_from_cache
+
+        for name in ("config.json", PIPELINE_INDEX):
+            if isinstance(cached := try_to_load_from_cache(str(model), name), str):
+                return Path(cached).parent.name
+    return None
+
+
+def _digest(words: Iterable[str]) -> str:
+    return hashlib.sha256("\0".join(words).encode()).hexdigest()[:16]
 
 
 def _words(value: Any, seen: dict[int, Any]) -> Iterator[str]:
@@ -62,9 +94,12 @@ def _libraries(*folders: str) -> list[str]:
 
 def _parts(value: Any) -> list[Any]:
     if isinstance(value, Tensor):
-        flat = [one.detach().flatten() for one in leaves(value) if not one.is_meta]
-        samples = (one[:: 1 + len(one) // SAMPLE].cpu().contiguous() for one in flat)
-        return [tuple(value.shape), *(one.view(torch.uint8).numpy().tobytes() for one in samples)]
+        return [tuple(value.shape), *(of_tensor(one) for one in leaves(value) if not one.is_meta)]
+    if isinstance(value, np.ndarray):
+        return [
+            value.shape,
+            value.tolist() if value.dtype.hasobject else zlib.crc32(value.tobytes()),
+        ]
     if isinstance(value, list | tuple | dict):
         return list(value.items() if isinstance(value, dict) else value)
     if isinstance(value, set | frozenset):

@@ -31,6 +31,8 @@ def environment(device: torch.device) -> dict[str, Any]:
     }
     if device.type == "cuda":
         facts["capability"] = "{}.{}".format(*devices.capability(device))
+    elif device.type == "cpu":
+        facts["capability"] = torch.backends.cpu.get_cpu_capability()
     features = {name: _attempt(probe, device) for name, probe in PROBES.items()}
     return facts | {"versions": versions, "features": features}
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 import narrowlab
+from narrowlab.bench.limits import memory_limits
 from narrowlab.results.wording import describe
 from narrowlab.runtime import device as devices
 
@@ -26,10 +27,13 @@ class Capacity(NamedTuple):
 
     memory_bytes: int
     cache_bytes: int
+    limit: str = ""  # what keeps its memory so low
 
 
 def capacity(device: torch.device) -> Capacity:
-    return Capacity(devices.memory_bytes(device), devices.cache_bytes(device))
+    limits = () if device.type == "cuda" else memory_limits()
+    memory_bytes, limit = min([(devices.memory_bytes(device), ""), *limits])
+    return Capacity(memory_bytes, devices.cache_bytes(device), limit)
 
 
 def parse(value: Any) -> str:

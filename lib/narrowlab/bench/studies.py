@@ -14,8 +14,8 @@ import numpy as np
 
 from narrowlab import cells
 from narrowlab.bench.case import Case
-from narrowlab.bench.checksum import checksum
-from narrowlab.bench.parameters import ParameterError, Parameters, parsing
+from narrowlab.bench.checksum import checksum, checksum_of_data, checksum_of_model
+from narrowlab.bench.parameters import ParameterError, Parameters, WithLayers, parsing
 from narrowlab.bench.parameters.common import parsed
 from narrowlab.bench.parameters.layers import DEFAULT_M, with_model
 from narrowlab.bench.runner import Entry, preview, run_study
@@ -112,9 +112,7 @@ class Study:
         grid = self._grid(cases, given, parameters, fixed)
         for name in grid[0] if cases is None else ():
             result.parameters[name] = list(dict.fromkeys(_label(axes[name]) for axes in grid))
-        code = named | {name: getattr(parameters, name, None) for name in ("model", "inputs")}
-        sums = {name: checksum(value) for name, value in (code | {STUDY: self.function}).items()}
-        result.definitions = {name: value for name, value in sums.items() if value}
+        result.definitions = self._definitions(named, parameters, grid, fixed)
         if parameters.isolate:
             check_travels(named | {self.name: self.function})
 
@@ -130,6 +128,22 @@ class Study:
         if len({str(spec.labels) for spec in specs}) < len(specs):
             raise ParameterError("two cases have the same name; use numbers or text for the axes")
         return result, parameters, specs
+
+    def _definitions(
+        self, named: dict[str, Any], parameters: Parameters, grid: list[Axes], fixed: Axes
+    ) -> dict[str, str]:
+        """Checksums of whatever decides the rows and is not among the stored parameters."""
+        values = {id(value): value for axes in grid for value in axes.values()}
+        objects = [one for one in values.values() if not isinstance(one, bool | int | float | str)]
+        code = {"inputs": getattr(parameters, "inputs", None), "an axis": objects}
+        sums = {
+            name: checksum(one) for name, one in (named | code | {STUDY: self.function}).items()
+        }
+        sums |= {name: checksum_of_data(value) for name, value in fixed.items()}
+        has_weights = getattr(parameters, "weights", None) != "random"
+        if has_weights and not isinstance(parameters, WithLayers):  # which take only its shapes
+            sums["model"] = checksum_of_model(getattr(parameters, "model", None))
+        return {name: value for name, value in sums.items() if value}
 
     def _named(self, contenders: Any) -> dict[str, Any]:
         """The baseline first."""

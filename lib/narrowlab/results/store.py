@@ -3,16 +3,21 @@
 import json
 import os
 import secrets
+import time
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from narrowlab.results.atomic import replacing, write_text
-from narrowlab.results.schema import SCHEMA, Result
+from narrowlab.results.schema import SCHEMA, Result, Row
 from narrowlab.results.versioned import read_json
 
 RESULT_FILE = "result.json"
 REPORT_FILE = "report.html"
+JOURNAL_FILE = "rows.jsonl"  # the rows since the result file was last written
+LOG_FILE = "worker.log"
+ABANDONED_S = 60  # a run fills the empty result file that it claims within moments
 WORKSPACE_MARK = ".narrowlab"  # `narrowlab init` leaves it beside the notebooks
 # `narrowlab run` sets these for its notebook: where runs go, and a file that lists those made.
 ROOT_VARIABLE, LIST_VARIABLE = "NARROWLAB_REPORTS", "NARROWLAB_RUN_LIST"
@@ -25,10 +30,29 @@ def result_path(run: Path) -> Path:
 
 def read(run: Path) -> Result:
     path = result_path(run)
-    result = read_json(path, Result, "schema", SCHEMA)
+    later = _journal(path.with_name(JOURNAL_FILE)) if path.name == RESULT_FILE else []
+    result = read_json(path, Result, "schema", SCHEMA)  # second, as it may take them in meanwhile
+    if later and not result.complete:
+        result.rows = list({row.key: row for row in (*result.rows, *later)}.values())
     named = (path.with_name(name) for row in result.rows for name in row.artifacts)
     result.files = {file.name: file.read_bytes() for file in named if file.is_file()}
     return result
+
+
+def _journal(path: Path) -> list[Row]:
+    """Up to a line that a kill or a full disk cut short."""
+    rows = []
+    with suppress(FileNotFoundError, ValueError), path.open("rb") as lines:
+        for line in lines:
+            rows.append(Row.model_validate_json(line))
+    return rows
+
+
+def write_files(files: dict[str, bytes], folder: Path) -> None:
+    for name, content in files.items():
+        if not (folder / name).exists() or (folder / name).read_bytes() != content:
+            with replacing(folder / name) as scratch:
+                scratch.write_bytes(content)
 
 
 def write(result: Result, folder: Path) -> None:
@@ -37,16 +61,14 @@ def write(result: Result, folder: Path) -> None:
     def dump(value: Any, indent: int | None = None) -> str:
         return json.dumps(value, indent=indent, ensure_ascii=False, allow_nan=False)
 
-    for name, content in result.files.items():
-        if not (folder / name).exists() or (folder / name).read_bytes() != content:
-            with replacing(folder / name) as scratch:
-                scratch.write_bytes(content)
+    write_files(result.files, folder)
     fields = result.model_dump(mode="json", by_alias=True)
     rows = ",\n".join(f"    {dump(row)}" for row in fields.pop("rows"))
     sections = dump(fields.pop("sections"))
     head = dump(fields, indent=2).removesuffix("\n}")
     text = f'{head},\n  "rows": [\n{rows}\n  ],\n  "sections": {sections}\n}}\n'
     write_text(folder / RESULT_FILE, text)
+    (folder / JOURNAL_FILE).unlink(missing_ok=True)
 
 
 def workspace(start: Path) -> Path | None:
@@ -69,8 +91,17 @@ def fresh_name(study: str) -> Path:
     return reports_root() / f"{study}-{datetime.now():%Y-%m-%d-%H%M%S}-{secrets.token_hex(2)}"
 
 
+def _is_abandoned(folder: Path) -> bool:
+    with suppress(OSError):
+        claimed = (folder / RESULT_FILE).stat()
+        return not claimed.st_size and time.time() - claimed.st_mtime > ABANDONED_S
+    return False
+
+
 def check_free(folder: Path) -> None:
-    if any((folder / name).exists() for name in (RESULT_FILE, REPORT_FILE)):
+    if not _is_abandoned(folder) and any(
+        (folder / name).exists() for name in (RESULT_FILE, REPORT_FILE)
+    ):
         raise FileExistsError(
             f"out: {folder} already holds a run; name another folder "
             "(to go on with an interrupted run, name its folder as resume)"
@@ -85,6 +116,8 @@ def claim(study: str, out: Path | None) -> Path:
     check_free(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        if _is_abandoned(folder):
+            (folder / RESULT_FILE).unlink()
         (folder / RESULT_FILE).touch(exist_ok=False)  # atomic, so two runs cannot both succeed
     except OSError as error:
         raise OSError(f"out: cannot start a run in {folder} ({error.strerror})") from None
@@ -92,3 +125,22 @@ def claim(study: str, out: Path | None) -> Path:
         with Path(listing).open("a", encoding="utf-8") as file:
             print(folder.resolve(), file=file)
     return folder
+
+
+def start(result: Result, out: Path | None) -> Path:
+    """Claim a folder and write `result` there. If that fails, the folder is free again."""
+    folder = claim(result.study, out)
+    try:
+        write(result, folder)
+    except BaseException:
+        discard(result, folder)
+        raise
+    return folder
+
+
+def discard(result: Result, folder: Path) -> None:
+    """Take back a run that has measured nothing."""
+    for name in (*result.files, LOG_FILE, REPORT_FILE, RESULT_FILE):
+        (folder / name).unlink(missing_ok=True)
+    with suppress(OSError):  # it holds files of the user's
+        folder.rmdir()

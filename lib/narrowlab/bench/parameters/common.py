@@ -142,9 +142,10 @@ class Parameters(BaseModel):
             )
 
     def too_large(self, name: str, needed: int, memory_bytes: int, hint: str) -> ParameterError:
+        limit = f" under {self.capacity.limit}" * bool(self.capacity.limit)
         return ParameterError(
             f"{name}: the run needs about {needed / 1e9:,.1f} GB and {self.device} has "
-            f"{memory_bytes / 1e9:,.1f} GB; try {hint}"
+            f"{memory_bytes / 1e9:,.1f} GB{limit}; try {hint}"
         )
 
     @property

@@ -1,6 +1,7 @@
 """One runner checks, times and records the cases of every study."""
 
 import logging
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,14 @@ from narrowlab.bench.environment import now
 from narrowlab.bench.parameters import ParameterError, Parameters
 from narrowlab.bench.runner.cases import CaseSpec, Checked, Entry, Skipped, Stopwatch, Wrong
 from narrowlab.bench.runner.jobs import Measure, Survey
-from narrowlab.bench.runner.resume import carry_over
+from narrowlab.bench.runner.resume import Unlike, carry_over
 from narrowlab.bench.runner.sweep import Sweep
 from narrowlab.results import store
+from narrowlab.results.atomic import CannotWrite
 from narrowlab.results.schema import Result, Row
+from narrowlab.results.signals import interruptible
 from narrowlab.results.wording import count
-from narrowlab.views.report import Report, draw
+from narrowlab.views.report import Report, draw, write_unfinished
 
 __all__ = ["Checked", "Entry", "Skipped", "Stopwatch", "Wrong", "preview", "run_study"]
 
@@ -26,24 +29,44 @@ class Interrupted(KeyboardInterrupt):
         return [str(self)]  # IPython shows this instead of our call stack
 
 
+class Stopped(RuntimeError):
+    def _render_traceback_(self) -> list[str]:
+        return [str(self)]
+
+
 def run_study(result: Result, parameters: Parameters, cases: list[CaseSpec]) -> Report:
     """Leave `result.json` and `report.html` in a folder of their own, also when interrupted."""
     if parameters.replay:
         return keep(replayed(result.study, parameters.replay), parameters.out)
     if parameters.resume:
         carry_over(parameters.resume, result, cases)
-    folder = store.claim(result.study, parameters.out)
+    folder = store.start(result, parameters.out)
     way_on = f"To go on from there, run it again with resume = {str(folder)!r}"
     way_on += ", and another out" * bool(parameters.out)
     try:
-        Sweep(result, parameters, folder).run(cases)
-    except KeyboardInterrupt:
-        raise Interrupted(f"Interrupted after {count(len(result.rows), 'row')}. {way_on}") from None
-    except Exception as error:
+        with interruptible():
+            print(f"Folder: {folder}", flush=True)
+            write_unfinished(result, folder)
+            Sweep(result, parameters, folder).run(cases)
+    except Unlike:
+        store.discard(result, folder)
+        raise
+    except BaseException as error:
+        with suppress(OSError):  # what stopped the run matters more
+            draw(result).publish(folder)
+        rows = count(len(result.rows), "row")
+        if isinstance(error, KeyboardInterrupt):
+            raise Interrupted(f"Interrupted after {rows}. {way_on}") from None
+        if isinstance(error, CannotWrite):
+            raise Stopped(f"Stopped after {rows}: {error}. {way_on}") from None
         error.add_note(way_on)
         raise
-    finally:
-        (report := draw(result)).publish(folder)
+    (report := draw(result)).publish(folder)
+    if result.faults and not result.select():
+        first = result.faults[0]
+        raise Stopped(
+            f"no row was measured; {first.contender} is marked {first.status}: {first.reason}"
+        )
     return report
 
 
@@ -81,7 +104,6 @@ def replayed(study: str, run: Path) -> Result:
 
 def keep(result: Result, out: Path | None) -> Report:
     """Leave a finished result and its report in a folder of their own."""
-    report, folder = draw(result), store.claim(result.study, out)
-    store.write(report.result, folder)
-    report.publish(folder)
+    report = draw(result)
+    report.publish(store.start(report.result, out))
     return report

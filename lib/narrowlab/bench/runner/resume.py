@@ -12,6 +12,11 @@ from narrowlab.results.wording import count
 
 WITHOUT_EFFECT = ("timeout", "isolate", "strict")  # on what a finished row holds
 STUDY = "the study's function"  # among a result's definitions
+AFRESH = "set resume = None to start afresh"
+
+
+class Unlike(ParameterError):
+    """This machine would not measure what the earlier run's did."""
 
 
 def carry_over(source: Path, result: Result, cases: list[CaseSpec]) -> None:
@@ -26,15 +31,19 @@ def carry_over(source: Path, result: Result, cases: list[CaseSpec]) -> None:
         raise ParameterError(
             f"resume: that run has {name}={old}, and this one {new}; give it the same parameters"
         )
-    for name, checksum in result.definitions.items():
-        if earlier.definitions.get(name) != checksum and (earlier.definitions or name != STUDY):
-            raise ParameterError(
-                f"resume: {name} is not what that run measured; set resume = None to start afresh"
-            )
+    if result.definitions and not earlier.definitions:
+        raise ParameterError(
+            f"resume: that run is from a release that measured otherwise; {AFRESH}"
+        )
+    for name, _, _ in differences(earlier.definitions, result.definitions):
+        raise ParameterError(f"resume: {name} is not what that run measured; {AFRESH}")
     found = {row.key: row for row in earlier.rows if set(row.artifacts) <= earlier.files.keys()}
+    places = {key: at for at, key in enumerate(found)}
     for case in cases:
         keys = case.blank_rows()
-        rows = [row for key, row in found.items() if key in keys]
+        rows = [
+            found[key] for key in sorted(filter(found.__contains__, keys), key=places.__getitem__)
+        ]
         result.rows += [row for row in rows if len(rows) == len(keys) or not row.samples_us]
     if result.rows:
         result.files = {name: earlier.files[name] for row in result.rows for name in row.artifacts}
@@ -43,7 +52,17 @@ def carry_over(source: Path, result: Result, cases: list[CaseSpec]) -> None:
         result.environment = earlier.environment | {"resumed": kept}
 
 
+def unlike(known: dict[str, Any], facts: dict[str, Any], device: str) -> str | None:
+    """The first way in which a machine with these `facts` would measure otherwise."""
+    names = ["device", "capability", "versions", *["threads"] * (device == "cpu")]
+    ours, theirs = (
+        {name: one.get(name) for name in names if name in known} for one in (known, facts)
+    )
+    found = (f"{name} {old}, and this one {new}" for name, old, new in differences(ours, theirs))
+    return next(found, None)
+
+
 def _settings(result: Result) -> dict[str, Any]:
-    """Any GPU may go on with another's run."""
+    """A GPU may go on with the run of another of its model."""
     kind = str(result.parameters.get("device")).partition(":")[0]
     return result.parameters | dict.fromkeys(WITHOUT_EFFECT) | {"device": kind}

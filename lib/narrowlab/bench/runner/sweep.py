@@ -15,14 +15,16 @@ from narrowlab.bench.runner.cases import CaseSpec
 from narrowlab.bench.runner.device_runner import Breakdown, DeviceRunner, Message
 from narrowlab.bench.runner.hosts import InProcess, Worker
 from narrowlab.bench.runner.interleaved import Files
+from narrowlab.bench.runner.resume import AFRESH, Unlike, unlike
 from narrowlab.cells import is_live
 from narrowlab.results import store
+from narrowlab.results.journal import Journal
 from narrowlab.results.labels import case_label
 from narrowlab.results.schema import Result, Row
+from narrowlab.results.store import LOG_FILE
 
-LOG_FILE = "worker.log"
 REDRAW_S = 0.5
-ELSEWHERE = "from another device model or other versions than the run's environment names"
+ELSEWHERE = "from another device model, thread count or versions than the run's environment names"
 
 
 class Sweep:
@@ -30,7 +32,7 @@ class Sweep:
         self.result, self.parameters, self.folder = result, parameters, folder
         self.settled = {row.key for row in result.rows}  # by the run that this one resumes
         self.is_elsewhere = False  # of the rows that now arrive
-        self.unsaved, self.drawn_at = False, 0.0
+        self.journal, self.drawn_at = Journal(result, folder), 0.0
 
     def run(self, cases: list[CaseSpec]) -> None:
         """Whatever stops this, the rows that finished are in the result file."""
@@ -47,7 +49,6 @@ class Sweep:
             disable=not (is_live() or sys.stdout.isatty()),  # a log gets a line for each case
         )
         try:
-            store.write(self.result, self.folder)
             if self.parameters.cluster:
                 self._on_cluster(self.parameters.cluster, left)
             else:
@@ -56,10 +57,10 @@ class Sweep:
         except Breakdown as error:
             raise RuntimeError(f"{error}; see {self.folder / LOG_FILE}") from None
         finally:
-            self.result.rows.sort(key=lambda row: self.places[row.key])
-            store.write(self.result, self.folder)
             self.bar.postfix = ""
             self.bar.close()
+            self.result.rows.sort(key=lambda row: self.places[row.key])
+            store.write(self.result, self.folder)
 
     def _here(self, cases: list[CaseSpec]) -> None:
         host = Worker(self.folder / LOG_FILE) if self.parameters.isolate else InProcess()
@@ -94,7 +95,12 @@ class Sweep:
         known = self.result.environment
         if "device" not in known:
             known |= facts
-        self.is_elsewhere = any(known.get(name) != facts[name] for name in ("device", "versions"))
+        difference = unlike(known, facts, self.parameters.torch_device.type)
+        self.is_elsewhere = bool(difference)
+        # A cluster may mix models of GPU, and its rows are then flagged.
+        is_mixed = self.parameters.cluster and facts["device"] != known["device"]
+        if difference and len(self.result.rows) == len(self.settled) > 0 and not is_mixed:
+            raise Unlike(f"resume: that run had {difference}; go on where it ran, or {AFRESH}")
 
     def _receive(self, message: Message) -> None:
         if isinstance(message, Files):
@@ -104,24 +110,18 @@ class Sweep:
             if self.is_elsewhere and message.device:
                 message.flags = [*message.flags, ELSEWHERE]
             self.result.rows.append(message)
-            self.unsaved = True
             self.bar.update()
             return
-        self._save()  # once for each batch of rows, as the next step starts
+        self.journal.save()  # once for each batch of rows, as the next step starts
         if not self.bar.disable and time.monotonic() - self.drawn_at > REDRAW_S:
             self.drawn_at = time.monotonic()
             row = self.blanks[message.keys[0]]
             self.bar.set_postfix_str(f"{message.activity} {row.contender}, {case_label(row.case)}")
 
     def _case_ended(self) -> None:
-        self._save()
+        self.journal.save()
         if self.bar.disable:
             print(
                 f"{self.result.study}: {len(self.result.rows)} of {len(self.blanks)} rows",
                 flush=True,
             )
-
-    def _save(self) -> None:
-        if self.unsaved:
-            self.unsaved = False
-            store.write(self.result, self.folder)

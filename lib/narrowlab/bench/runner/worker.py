@@ -41,6 +41,8 @@ def _follow_parent() -> None:
 def main() -> None:
     transport.cell_globals = vars(sys.modules["__main__"])
     faulthandler.enable()
+    # Slurm sends it to every process. The parent ends the run, and no contender is to blame.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     threading.Thread(target=_follow_parent, daemon=True).start()
     import_module("torch._dynamo")  # which every job would
     gc.freeze()  # or each collection, between cases, would walk through all of torch
