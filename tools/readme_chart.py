@@ -1,4 +1,4 @@
-"""Redraw the README's chart from the reference run of the micro study. Needs Chromium."""
+"""Redraw the README's chart from a typical run of the micro study. Needs Chromium."""
 
 import shutil
 import tempfile
@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 def main() -> None:
-    result = store.read(ROOT / "reports" / "reference" / "micro")
+    result = store.read(ROOT / "reports" / "reference" / "micro_zimage")
     # One bar a format: torchao needs the compiler to be fast, and ours are the same either way.
     result.rows = [
         row
@@ -26,13 +26,13 @@ def main() -> None:
     figure = report["speedup"].parts[0]
     assert isinstance(figure, go.Figure)
     subtitle = f"{result.environment['device']}, whole layer, device time, cold cache"
-    figure.update_layout(title_subtitle_text=subtitle, margin_t=64, height=280)
+    figure.update_layout(title_subtitle_text=subtitle, height=230)
     with tempfile.TemporaryDirectory() as scratch, sync_playwright() as driver:
         report.save(page_path := Path(scratch) / "report.html")
         browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(viewport={"width": 900, "height": 700}, device_scale_factor=2)
         page.goto(page_path.as_uri())
-        page.locator("#speedup .chart").screenshot(path=ROOT / "docs" / "micro.png")
+        page.locator("#speedup .plot").screenshot(path=ROOT / "docs" / "micro.png")
 
 
 if __name__ == "__main__":
