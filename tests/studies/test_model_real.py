@@ -59,7 +59,8 @@ def test_the_file_gives_what_the_report_says(run, setup, task, budget):
 
 def test_calibration_lowers_the_kl_below_six_bits(run):
     result = store.read(run)
-    assert len(rows := result.select(mode=CALIBRATED)) == 10
+    rows = result.select(mode=CALIBRATED)
+    assert len(rows) == 10
     for row in rows:
         kl, nearest = row.metrics["kl_nats"], result.metric("kl_nats", row.contender, mode=QUALITY)
         print(f"{row.contender}: KL {nearest:.4g}, calibrated {kl:.4g}")
