@@ -198,6 +198,15 @@ def test_a_kv_cache_is_not_filled_twice_and_joined_layers_stay_joinable():
     assert error(generated(ids).logits, model(ids).logits) < 0.2
 
 
+@pytest.mark.filterwarnings("error:sharing a tensor scale")
+@pytest.mark.parametrize("layout", [{}, {"layout": "compressed-tensors"}])
+def test_files_keep_the_calibrated_codes(layout, tmp_path):
+    ids, left = hub_support.IDS, ["lm_head", "down_proj"]  # which an export could not pad
+    model = calibrated(hub_support.llama(), "w4a16", [ids], exclude=left)
+    nl.save(model, path := tmp_path / ("exported" if layout else "m.safetensors"), **layout)
+    assert error(nl.load(hub_support.llama(), path)(ids).logits, model(ids).logits) < 1e-5
+
+
 def test_torchs_own_encoder_does_not_hide_its_layers():
     model = nn.TransformerEncoderLayer(64, 2, 64, batch_first=True).eval()
     with pytest.warns(UserWarning, match=r"not calibrated: self_attn.out_proj \(the batches never"):
@@ -282,6 +291,7 @@ def _interrupt(*_):
         ({"calibration": []}, ValueError, "no batches"),
         ({"calibration": "some text"}, TypeError, "tokenize text first"),
         ({"calibration": ["some text"]}, TypeError, "tokenize text first"),
+        ({"calibration": {"x": [1, 2]}}, TypeError, "dict with no tensor.*return_tensors"),
         ({"calibration": 5}, TypeError, "got int"),
         ({"calibration": lambda: None}, ValueError, "never called this Tower"),
         ({"calibration": [HELD_OUT, HELD_OUT * torch.nan]}, ValueError, "batch 1 holds NaN"),

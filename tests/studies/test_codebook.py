@@ -88,9 +88,7 @@ def test_the_speedup_is_over_the_faster_dense_type():
         for name, time in (("bf16", 90), ("fp32", 30), ("packed", 10))
     ]
     result = Result(study="codebook", complete=True, parameters={}, environment={}, rows=rows)
-    assert re.search(
-        r" 3\.00× the dense one .*rows=1 .* 25% of the memory", draw(result).finding
-    )
+    assert re.search(r" 3\.00× the dense one .*rows=1 .* 25% of the memory", draw(result).finding)
     result.rows = []
     assert "not measured" in draw(result).finding
 

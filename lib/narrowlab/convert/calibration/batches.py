@@ -62,12 +62,13 @@ def _as_call(batch: Any) -> Call:
 
 
 def _not_a_batch(value: Any) -> TypeError:
-    is_text = isinstance(value, str | os.PathLike)
+    is_container = isinstance(value, Mapping | list | tuple)
+    is_text = is_container or isinstance(value, str | os.PathLike)
     return TypeError(
         "calibration takes batches, each a tensor or a tuple or dict of tensors, or a function "
         f"that runs the model; got {type(value).__name__}"
-        + '; tokenize text first, with return_tensors="pt"'
-        * is_text
+        + " with no tensor in it" * is_container
+        + '; tokenize text first, with return_tensors="pt"' * is_text
     )
 
 
