@@ -97,6 +97,7 @@ def test_a_run_in_which_every_contender_failed_exits_with_1(run):
     assert done.returncode == 1 and done.stderr.endswith("error: nothing was measured beside abs\n")
 
 
+@slow
 def test_a_run_that_lost_its_folder_to_another_leaves_nothing_in_it(run, tmp_path):
     other = "os.mkdir(out); open(out + '/result.json', 'w').write('theirs')"
     done = run("-p", "out", "both", FIRST=other)

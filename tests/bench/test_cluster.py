@@ -176,7 +176,9 @@ def test_a_case_that_kills_its_workers_fails_and_a_deserted_cluster_stops_the_ru
         start(n_workers=1, threads_per_worker=1) as cluster,
     ):
         given = parameters(tmp_path / "run", formats=[Deadly()], M=1, cluster=cluster)
-        reasons = {(row.status, row.reason) for row in micro.run(given).result.rows}
+        with pytest.raises(RuntimeError, match="no row was measured"):
+            micro.run(given)
+        reasons = {(row.status, row.reason) for row in store.read(tmp_path / "run").rows}
         assert reasons == {("failed", "1 worker died on this case")}
     with start(n_workers=0) as cluster:
         update = {"out": tmp_path / "deserted", "timeout": 1, "cluster": cluster.scheduler_address}
