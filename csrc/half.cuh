@@ -28,7 +28,7 @@ __device__ inline u32 make_pair(float low, float high) {
 
 __device__ inline u16 narrow(float value) { return u16(make_pair(value, 0.f)); }
 
-// Subnormals are kept, which the E2M1 decoder relies on.
+// Subnormals are kept, which the decoders rely on.
 __device__ inline u32 pair_fma(u32 a, u32 b, u32 c) {
   u32 result;
   asm("fma.rn." HALF "x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
@@ -38,11 +38,27 @@ __device__ inline u32 pair_fma(u32 a, u32 b, u32 c) {
 // sm_80 has no bf16 multiply. Adding −0 changes nothing.
 __device__ inline u32 pair_mul(u32 a, u32 b) { return pair_fma(a, b, 0x80008000u); }
 
-// sums += a·b, for a 16×16 tile a and a 16×8 tile b spread over a warp.
-__device__ inline void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+// One half of a pair, in both. As the operand of a multiply, this costs no instruction.
+__device__ inline u32 twice(u32 pair, bool high) {
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[high]));
+  return pair;
+}
+
+// Four sums += a·b, for a 16×16 tile a and a 16×8 tile b spread over a warp.
+__device__ inline void mma(float* sums, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF "." HALF ".f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+// The same for int8, where the tiles are 16×32 and 32×8.
+__device__ inline void mma(int* sums, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 

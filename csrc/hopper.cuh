@@ -1,17 +1,13 @@
 // Hopper's copy engine, its barriers and its clusters. Shared memory is addressed by offset.
 #pragma once
-#include "half.cuh"
+#include "streaming.cuh"
 
-// Made by `tensor_map` in runtime/launch.py. Coordinates are a byte within the row, and a row.
+// As `TensorMap` in runtime/kernel.py. Coordinates are a byte within the row, and a row.
 struct alignas(64) TensorMap {
   u8 opaque[128];
 
   __device__ void prefetch() const { asm volatile("prefetch.tensormap [%0];" : : "l"(this)); }
 };
-
-__device__ inline u32 shared_address(const void* pointer) {
-  return u32(__cvta_generic_to_shared(pointer));
-}
 
 // Completes a phase when all have arrived, and all the bytes that were expected have been copied.
 struct Barrier {
@@ -56,6 +52,18 @@ __device__ inline void publish_barriers() {
 
 __device__ inline void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" : : : "memory");
+}
+
+// The same, and what each block has written to its shared memory is then seen by the others.
+__device__ inline void publish_to_cluster() {
+  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" : : : "memory");
+}
+
+// The same place in the shared memory of block `rank` of the cluster.
+template <class T>
+__device__ inline const T* in_block(u32 rank, const T* pointer) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(pointer) : "r"(rank));
+  return pointer;
 }
 
 // Copies a box to the same place in each of the cluster's first BLOCKS blocks.

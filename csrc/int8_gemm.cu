@@ -11,8 +11,8 @@
 //
 // K is a multiple of 16. With BOXED, y is 16-bit and N a multiple of 8. With a ROTATION above 1,
 // the rows of y are rounded and then rotated.
+#include "epilogue.cuh"
 #include "hopper.cuh"
-#include "int8_epilogue.cuh"
 #include "rotation.cuh"
 #include "streaming.cuh"
 #include "wgmma.cuh"

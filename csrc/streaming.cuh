@@ -19,10 +19,28 @@ __device__ inline uint4 load_cached(const void* from) {
   return value;
 }
 
-__device__ inline u32 load_two_bytes(const void* from) {
-  u32 value;
-  asm volatile("ld.global.u16 %0, [%1];" : "=r"(value) : "l"(from));
-  return value;
+// Starts a copy of SIZE bytes to shared memory. Those beyond the first `read` are zeros.
+template <int SIZE>
+__device__ inline void copy_async(u32 to, const void* from, u32 read = SIZE) {
+  if constexpr (SIZE == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;"
+                 : : "r"(to), "l"(from), "r"(read) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;"
+                 : : "r"(to), "l"(from), "n"(SIZE), "r"(read) : "memory");
+  }
+}
+
+__device__ inline void close_copies() { asm volatile("cp.async.commit_group;" : : : "memory"); }
+
+// Returns when all but the thread's last PENDING groups of copies have arrived.
+template <int PENDING>
+__device__ inline void await_copies() {
+  asm volatile("cp.async.wait_group %0;" : : "n"(PENDING) : "memory");
+}
+
+__device__ inline u32 shared_address(const void* pointer) {
+  return u32(__cvta_generic_to_shared(pointer));
 }
 
 // From Hopper on, a kernel is launched while the previous one drains, and reads nothing before

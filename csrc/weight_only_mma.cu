@@ -1,128 +1,147 @@
-// A few tokens through tensor cores, with weights going from memory straight into registers.
+// A few tokens through tensor cores, with weights going straight into registers. K is whole runs.
 //
-// Weights are the 16-row operand of mma.m16n8k16 and tokens the 8-column one. A block owns TILES
-// tiles of 16 rows; in a gated tile, eight are gate rows and eight their up rows. Its WARPS warps
-// split K, each keeping DEPTH steps of loads in flight, and their sums meet in shared memory in a
-// fixed order. In a step, each thread of a quad takes one vector of two rows a tile. The order of
-// K inside an mma is free, so those vectors are used as they lie in memory.
+// Weights are the 16-row operand of mma.sync and tokens the 8-column one. A block owns STRIPS
+// strips of eight rows, two to an mma; with a gated activation, one of gate rows and one of their
+// up rows. Its WARPS warps split K, each keeping DEPTH steps of loads in flight, and their sums
+// meet in shared memory in a fixed order. In a step, each thread of a quad takes one run of one row
+// a strip. The order of K inside an mma is free, so runs are used as they lie in memory.
 //
 // A block serves TOKENS tokens (2, 4, 8, 16 or 32). Below eight, the spare columns hold further
-// octets of the same tokens, so that one load of x feeds several mmas. Each of those has its own
+// vectors of the same tokens, so that one load of x feeds several mmas. Each of those has its own
 // accumulator, in which only its own columns mean anything.
 #include "weight_only.cuh"
 
-constexpr int THREADS = 32 * WARPS;
-constexpr int TILE_OUTPUTS = GATED ? 8 : 16, OUTPUTS = TILES * TILE_OUTPUTS;
+constexpr int THREADS = 32 * WARPS, TILES = (STRIPS + 1) / 2, OUTPUTS = 8 * STRIPS / (1 + GATED);
+constexpr int VECTORS = RUN_WORDS / 4;  // of 16 bytes, in a run of x
 constexpr int SPARE = TOKENS < 8 ? 8 / TOKENS : 1;
-constexpr int SPLIT = SPARE < OCTETS ? SPARE : OCTETS;  // octets side by side in the columns
-constexpr int COLUMNS = 8 / SPLIT;                      // of each
-constexpr int PANELS = (TOKENS + 7) / 8;                // of eight columns
-constexpr int STEPS = (VECTORS + 4 * WARPS - 1) / (4 * WARPS);
+constexpr int SPLIT = SPARE < VECTORS ? SPARE : VECTORS;  // vectors side by side in the columns
+constexpr int COLUMNS = 8 / SPLIT;                        // of each
+constexpr int PANELS = (TOKENS + 7) / 8;                  // of eight columns
+constexpr int STEP = 4 * WARPS, STEPS = (RUNS + STEP - 1) / STEP;  // in runs
 constexpr int STAGES = DEPTH < STEPS ? DEPTH : STEPS;
+static_assert(TABLE_BYTES / 128 <= THREADS && OUTPUTS <= THREADS, "too few threads");
+
+// In the table's place, if there is one. Padded against conflicts.
+extern __shared__ __align__(1024) Sum partial[][PANELS * COLUMNS][16 * TILES + 4];
 
 struct Stage {
-  uint4 codes[TILES][2];
-  u32 scales[TILES][2];
-  uint4 x[PANELS][OCTETS / SPLIT];
+  u32 codes[STRIPS][RUN_CODES], scales[STRIPS];
+  uint4 x[PANELS][VECTORS / SPLIT];
 };
 
-// The row of weights behind row `index` of the block's tiles. Beyond the matrix, any valid one.
+// The row of weights behind row `index` of the block's strips. Beyond the matrix, any valid one.
 __device__ inline u32 weight_row(u32 index) {
   const u32 slot = GATED ? index / 16 * 8 + index % 8 : index;
   const u32 output = min(row_in_slot(blockIdx.x * OUTPUTS + slot), N - 1u);
   return GATED && index % 16 >= 8 ? N + output : output;
 }
 
+__device__ inline void multiply(Sum (&sums)[TILES][PANELS][SPLIT][4], const Stage& stage) {
+#pragma unroll
+  for (int top = 0; top < STRIPS; top += 2) {
+    const int bottom = top + 1 < STRIPS ? top + 1 : top;  // whose sums then go unread
+    const Scales top_scales(stage.scales[top]), bottom_scales(stage.scales[bottom]);
+#pragma unroll
+    for (int word = 0; word < RUN_WORDS; word += 2) {
+      const uint2 upper = decode<1>(stage.codes[top], top_scales, word, 0);
+      const uint2 lower =
+          top == bottom ? uint2{} : decode<1>(stage.codes[bottom], bottom_scales, word, 0);
+#pragma unroll
+      for (int panel = 0; panel < PANELS; ++panel) {
+        const uint4 x = stage.x[panel][word / 4 / SPLIT];
+        mma(sums[top / 2][panel][word / 4 % SPLIT], upper.x, lower.x, upper.y, lower.y,
+            word % 4 ? x.z : x.x, word % 4 ? x.w : x.y);
+      }
+    }
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS) weight_only_mma(const Arguments arguments) {
   const u32 warp = threadIdx.x / 32, quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
-  const u32 first_vector = warp * 4 + member;
+  const u32 first_run = warp * 4 + member;
   const int first_token = blockIdx.y * TOKENS;
 
-  const u8 *codes[TILES][2], *scales[TILES][2];
+  const u8 *codes[STRIPS], *scales[STRIPS], *x[PANELS];
 #pragma unroll
-  for (int i = 0; i < 2 * TILES; ++i) {
-    const u32 row = weight_row(8 * i + quad);
-    codes[i / 2][i % 2] = arguments.codes + u64(row) * ROW_BYTES + first_vector * 16;
-    scales[i / 2][i % 2] =
-        arguments.block_scales + scale_offset_of_row(row) + scale_offset_of_vector(first_vector);
+  for (int strip = 0; strip < STRIPS; ++strip) {
+    const u32 row = weight_row(8 * strip + quad);
+    codes[strip] =
+        arguments.codes + u64(row) * ROW_BYTES + (TERNARY ? 0 : first_run * RUN_CODES * 4);
+    scales[strip] =
+        arguments.group_scales + scale_offset_of_row(row) + scale_offset_of_column(first_run * RUN);
   }
-  const u16* x[PANELS];
 #pragma unroll
   for (int panel = 0; panel < PANELS; ++panel) {
     const int token = min(first_token + 8 * panel + int(quad % COLUMNS), arguments.m - 1);
-    x[panel] = arguments.x + u64(token) * K + (first_vector * OCTETS + quad / COLUMNS) * 8;
+    x[panel] = arguments.x + u64(token) * (K * OPERAND_BYTES) +
+               (first_run * VECTORS + quad / COLUMNS) * 16;
   }
 
   const auto inside = [&](int step) {
-    return VECTORS % (4 * WARPS) ? first_vector + step * 4 * WARPS < VECTORS : step < STEPS;
+    return RUNS % STEP ? first_run + step * STEP < RUNS : step < STEPS;
   };
-  const auto load = [&](Stage& stage, int step) {
+  const auto load_weights = [&](Stage& stage, int step) {
 #pragma unroll
-    for (int i = 0; i < 2 * TILES; ++i) {
-      stage.codes[i / 2][i % 2] = load_once(codes[i / 2][i % 2] + step * 64 * WARPS);
-      if (BITS == 4)
-        stage.scales[i / 2][i % 2] =
-            load_two_bytes(scales[i / 2][i % 2] + step * int(scale_offset_of_vector(4 * WARPS)));
+    for (int strip = 0; strip < STRIPS; ++strip) {
+      load_codes(stage.codes[strip], codes[strip],
+                 ((TERNARY ? first_run : 0) + step * STEP) * RUN_CODES);
+      stage.scales[strip] =
+          load_scales(scales[strip] + step * int(scale_offset_of_column(STEP * RUN)));
     }
+  };
+  const auto load_tokens = [&](Stage& stage, int step) {
 #pragma unroll
     for (int panel = 0; panel < PANELS; ++panel)
 #pragma unroll
-      for (int i = 0; i < OCTETS / SPLIT; ++i)
-        stage.x[panel][i] = load_cached(x[panel] + (step * 4 * WARPS * OCTETS + i * SPLIT) * 8);
+      for (int i = 0; i < VECTORS / SPLIT; ++i)
+        stage.x[panel][i] = load_cached(x[panel] + (step * STEP * VECTORS + i * SPLIT) * 16);
   };
 
+  // The centroids are asked for first, so that the table is filled while the codes travel.
   Stage stages[STAGES] = {};
-  await_previous_kernel();
+  if (!BESIDE) await_previous_kernel();
+  const TableWriter writer(arguments.centroids);
 #pragma unroll
   for (int step = 0; step < STAGES; ++step)
-    if (inside(step)) load(stages[step], step);
+    if (inside(step)) {
+      load_weights(stages[step], step);
+      if (!BESIDE) load_tokens(stages[step], step);
+    }
   const int slot = threadIdx.x % OUTPUTS, output = row_in_slot(blockIdx.x * OUTPUTS + slot);
   const Epilogue epilogue(arguments, min(output, N - 1));
+  if (TABLE_BYTES) __syncthreads();  // or ptxas would wait for the centroids before those loads
+  const float unit = writer.write();
+  if (BESIDE) await_previous_kernel();
+#pragma unroll
+  for (int step = 0; step < STAGES; ++step)
+    if (BESIDE && inside(step)) load_tokens(stages[step], step);
+  if (TABLE_BYTES) __syncthreads();
 
-  float sums[TILES][PANELS][SPLIT][4] = {};
-  const auto multiply = [&](const Stage& stage) {
-#pragma unroll
-    for (int tile = 0; tile < TILES; ++tile) {
-      const u32 top_scales = decode_block_scales(stage.scales[tile][0]);
-      const u32 bottom_scales = decode_block_scales(stage.scales[tile][1]);
-#pragma unroll
-      for (int octet = 0; octet < OCTETS; ++octet) {
-        const Octet top = decode(stage.codes[tile][0], top_scales, octet);
-        const Octet bottom = decode(stage.codes[tile][1], bottom_scales, octet);
-#pragma unroll
-        for (int panel = 0; panel < PANELS; ++panel) {
-          const Octet b = pair_like_weights(stage.x[panel][octet / SPLIT]);
-#pragma unroll
-          for (int i = 0; i < 4; i += 2)
-            mma(sums[tile][panel][octet % SPLIT], top.pairs[i], bottom.pairs[i], top.pairs[i + 1],
-                bottom.pairs[i + 1], b.pairs[i], b.pairs[i + 1]);
-        }
-      }
-    }
-  };
+  Sum sums[TILES][PANELS][SPLIT][4] = {};
 #pragma unroll 1  // unrolled, ptxas moves the loads down to their uses
   for (int first = 0; first < STEPS; first += STAGES)
 #pragma unroll
     for (int i = 0; i < STAGES; ++i) {
       const int step = first + i;
       if (step >= STEPS) break;
-      multiply(stages[i]);
+      multiply(sums, stages[i]);
       if (inside(step + STAGES)) {
-        load(stages[i], step + STAGES);
-      } else if (VECTORS % (4 * WARPS)) {
-        stages[i] = {};  // the last step is ragged, and zeros add nothing
+        load_weights(stages[i], step + STAGES);
+        load_tokens(stages[i], step + STAGES);
+      } else if (RUNS % STEP) {
+        stages[i] = {};  // the last step is ragged, and zeros in x add nothing
       }
     }
+  if (TABLE_BYTES) __syncthreads();
 
   // A thread holds columns 2·member and 2·member + 1, of rows quad and quad + 8.
-  __shared__ float partial[WARPS][PANELS * COLUMNS][16 * TILES + 4];  // padded against conflicts
 #pragma unroll
   for (int tile = 0; tile < TILES; ++tile)
 #pragma unroll
     for (int panel = 0; panel < PANELS; ++panel)
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        float sum = sums[tile][panel][0][i];
+        Sum sum = sums[tile][panel][0][i];
 #pragma unroll
         for (int part = 1; part < SPLIT; ++part)
           if (2 * member / COLUMNS == part) sum = sums[tile][panel][part][i];
@@ -134,16 +153,19 @@ extern "C" __global__ void __launch_bounds__(THREADS) weight_only_mma(const Argu
       }
   __syncthreads();
 
-  const int row = slot / TILE_OUTPUTS * 16 + slot % TILE_OUTPUTS;
-  const int tokens = output < N ? min(TOKENS, arguments.m - first_token) : 0;
+  const int row = GATED ? slot / 8 * 16 + slot % 8 : slot;
+  const bool stores = output < N && threadIdx.x / OUTPUTS < THREADS / OUTPUTS;
+  const int tokens = stores ? min(TOKENS, arguments.m - first_token) : 0;
 #pragma unroll 1
   for (int token = threadIdx.x / OUTPUTS; token < tokens; token += THREADS / OUTPUTS) {
-    float sum = 0.f, up_sum = 0.f;
+    const float token_scale = INTEGER ? arguments.token_scales[first_token + token] : unit;
+    Sum sum = 0, up_sum = 0;
 #pragma unroll
     for (int from = 0; from < WARPS; ++from) {
       sum += partial[from][token][row];
       if (GATED) up_sum += partial[from][token][row + 8];
     }
-    arguments.y[u64(first_token + token) * N + output] = epilogue(sum, up_sum);
+    store_output(arguments.y, u64(first_token + token) * N + output,
+                 epilogue(sum, up_sum, token_scale));
   }
 }

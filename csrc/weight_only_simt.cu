@@ -1,19 +1,15 @@
 // No tensor cores and no shared memory: a warp owns one output, and multiplies in fp32.
 //
-// Lanes take the row's vectors in turn. The work grows with each of the block's TOKENS tokens, so
+// Lanes take the row's runs in turn. The work grows with each of the block's TOKENS tokens, so
 // this can win only where a layer is too small to be limited by anything but latency.
 #include "weight_only.cuh"
 
-__device__ inline float dot(const Octet& a, const Octet& b, float sum) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    sum = fmaf(widen(u16(a.pairs[i])), widen(u16(b.pairs[i])), sum);
-    sum = fmaf(widen(u16(a.pairs[i] >> 16)), widen(u16(b.pairs[i] >> 16)), sum);
-  }
-  return sum;
+__device__ inline float dot(u32 a, u32 b, float sum) {
+  return fmaf(widen(u16(a >> 16)), widen(u16(b >> 16)), fmaf(widen(u16(a)), widen(u16(b)), sum));
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS) weight_only_simt(const Arguments arguments) {
+extern "C" __global__ void __launch_bounds__(32 * WARPS)
+    weight_only_simt(const Arguments arguments) {
   const int lane = threadIdx.x % 32, first_token = blockIdx.y * TOKENS;
   const int output = row_in_slot(blockIdx.x * WARPS + threadIdx.x / 32);
   await_previous_kernel();
@@ -22,20 +18,24 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) weight_only_simt(const 
 
   float sums[TOKENS][1 + GATED] = {};
 #pragma unroll 4
-  for (int vector = lane; vector < VECTORS; vector += 32)
+  for (int run = lane; run < RUNS; run += 32)
 #pragma unroll
     for (int part = 0; part <= GATED; ++part) {
       const int row = output + part * N;
-      const uint4 codes = load_once(arguments.codes + u64(row) * ROW_BYTES + vector * 16);
-      const u32 scales = decode_block_scales(scale_bytes_of(arguments, row, vector));
+      u32 codes[RUN_CODES];
+      load_codes(codes, arguments.codes + u64(row) * ROW_BYTES, run * RUN_CODES);
+      const Scales scales(load_scales(arguments.group_scales + scale_offset_of_row(row) +
+                                      scale_offset_of_column(run * RUN)));
 #pragma unroll
-      for (int octet = 0; octet < OCTETS; ++octet) {
-        const Octet weights = decode(codes, scales, octet);
+      for (int word = 0; word < RUN_WORDS; word += 4) {
+        const uint2 low = decode<1>(codes, scales, word, 0);
+        const uint2 high = decode<1>(codes, scales, word + 2, 0);
 #pragma unroll
         for (int i = 0; i < TOKENS; ++i) {
-          const u16* token = arguments.x + u64(min(first_token + i, arguments.m - 1)) * K;
-          const uint4 x = reinterpret_cast<const uint4*>(token)[vector * OCTETS + octet];
-          sums[i][part] = dot(weights, pair_like_weights(x), sums[i][part]);
+          const u8* token = arguments.x + u64(min(first_token + i, arguments.m - 1)) * (2 * K);
+          const uint4 x = reinterpret_cast<const uint4*>(token)[(run * RUN_WORDS + word) / 4];
+          float& sum = sums[i][part];
+          sum = dot(high.y, x.w, dot(high.x, x.z, dot(low.y, x.y, dot(low.x, x.x, sum))));
         }
       }
     }
@@ -48,6 +48,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) weight_only_simt(const 
       for (int distance = 16; distance; distance /= 2)
         sums[i][part] += __shfl_xor_sync(~0u, sums[i][part], distance);
     if (lane == 0 && first_token + i < arguments.m)
-      arguments.y[u64(first_token + i) * N + output] = epilogue(sums[i][0], sums[i][GATED]);
+      store_output(arguments.y, u64(first_token + i) * N + output,
+                   epilogue(sums[i][0], sums[i][GATED], 1.f));
   }
 }

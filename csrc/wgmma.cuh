@@ -6,9 +6,8 @@
 #include "half.cuh"
 
 // Rows of 128 bytes in the copy engine's swizzle, which repeats every eight rows.
-__device__ inline u64 matrix_at(u32 address) {
-  return u64(0x40000000u | 1024 / 16) << 32 | address % (1 << 18) / 16;
-}
+__device__ inline u64 matrix_in(u32 vector) { return u64(0x40000000u | 1024 / 16) << 32 | vector; }
+__device__ inline u64 matrix_at(u32 address) { return matrix_in(address % (1 << 18) / 16); }
 
 // An asm statement has to spell its operands out.
 #define SUMS_64 \

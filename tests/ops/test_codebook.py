@@ -11,7 +11,7 @@ from narrowlab.ops.dispatch import FallbackWarning, NotApplicable, _warn_once, t
 from narrowlab.ops.matrix import Matrix
 from narrowlab.ops.native import _built
 from narrowlab.runtime import cpp
-from support import dense, error, needs_hopper, quantized, tokens
+from support import dense, error, quantized, tokens
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 WIDTHS = range(1, 9)
@@ -245,9 +245,9 @@ class TestCuda:
             ("mma", 13, 1056, 37, BF16),
             ("mma", 70, 3072, 1100, BF16),
             ("wgmma", 1, 128, 4, FP16),
-            ("wgmma", 640, 256, 3072, BF16),
-            ("wgmma", 500, 2944, 3072, BF16),
-            ("wgmma", 1000, 1408, 4100, BF16),
+            ("tiled", 640, 256, 3072, BF16),
+            ("tiled", 500, 2944, 3072, BF16),
+            ("tiled", 1000, 1408, 4100, BF16),
             ("simt", 1, 1061, 37, FP32),
             ("simt", 6, 100, 3, BF16),
             ("decoded", 70, 257, 37, FP16),
@@ -255,10 +255,6 @@ class TestCuda:
     )
     def test_kernels_are_right_and_write_only_their_output(self, bits, impl, m, k, n, dtype):
         weight, exact = irregular(bits, n, k, "cuda")
-        if impl == "wgmma":
-            needs_hopper()
-            if bits > 4:
-                pytest.skip("wgmma takes up to 4 bits")
         x, bias = tokens(m, k, device="cuda", dtype=dtype), tokens(n, device="cuda", dtype=dtype)
         guarded = x.new_full((m + 2, n), torch.nan)
         y = matmul(x, weight, bias=bias, impl=impl, out=guarded[1:-1])
@@ -285,6 +281,6 @@ class TestCuda:
         indices = torch.cat([tail.indices.new_zeros((n - 8) * k * 3 // 8), tail.indices])
         weight = tail._replace(indices=indices, norms=tail.norms.repeat(n // 8), n=n)
         x = tokens(2, k, device="cuda")
-        for impl in ("mma", "simt", "decoded"):
+        for impl in ("mma", "tiled", "simt", "decoded"):
             assert error(matmul(x, weight, impl=impl)[:, -8:], x.double() @ exact.T) < 2**-7
         torch.cuda.empty_cache()

@@ -99,6 +99,18 @@ def test_a_codebook_layer_needs_few_kernels_for_all_lengths():
     assert len({one for m in lengths for one in kernels(planned_layer(90, "codebook4", m))}) == 9
 
 
+@pytest.mark.parametrize("architecture", [86, 90])
+@pytest.mark.parametrize(
+    "name",
+    ["int4g32", "w4a16", "w8a16", "codebook8", "codebook4a4", "convrotint7", "convrotbitnet"],
+)
+def test_no_weight_is_decoded_to_memory_up_to_512_tokens(name, architecture):
+    for m, kernel in [(8, "mma"), (17, "tiled"), (512, "tiled")]:
+        *before, last = [one.name for one in kernels(planned_layer(architecture, name, m))]
+        assert last == f"weight_only_{kernel}"
+        assert before in ([], ["producers"], ["codebook_rotate"])
+
+
 def test_two_of_tritons_int8_programs_share_a_hopper_multiprocessor():
     a = EXAMPLES["int8 GEMM"][1]._replace(codes=meta(4096, 256, dtype=torch.int8))
     (kernel,) = kernels(planned(90, scaled_gemm.plan, a, a, None, BF16, impl="triton_tma"))

@@ -110,7 +110,7 @@ def test_every_code_and_scale_decodes_bit_for_bit(dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("impl", ["mma", "simt", "decoded"])
+@pytest.mark.parametrize("impl", ["mma", "tiled", "simt", "decoded"])
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(
     ("m", "k", "n", "activation", "dtype"),

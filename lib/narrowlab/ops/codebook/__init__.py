@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from narrowlab.ops import native
-from narrowlab.ops.codebook import cpu, cuda, reference, rotation, tiling
+from narrowlab.ops.codebook import cpu, cuda, reference, rotation
 from narrowlab.ops.codebook.reference import CodebookWeight, pack
+from narrowlab.ops.decoding import MANY, few, planner, streamed, tiled
 from narrowlab.ops.dispatch import Impl, Op
 from narrowlab.ops.matrix import Matrix
 from narrowlab.ops.self_check import ROWS, first_rows
 from narrowlab.runtime.builder import PlanBuilder
+from narrowlab.runtime.device import HOPPER
 from narrowlab.runtime.target import Target
 
 __all__ = [
@@ -25,12 +27,15 @@ __all__ = [
     "unrotate",
 ]
 
-# The tokens that each kernel is best for, on an H100. Beyond them, it pays to decode only once.
-FEW_FOR_MMA, FEW_FOR_SIMT = 64, 8
+
+def _are_not_few(target: Target, x: Tensor | Matrix, weight: CodebookWeight, *_: Any) -> bool:
+    m = x.rows if isinstance(x, Matrix) else x.shape[0]
+    return m > few(weight.n * weight.k, isinstance(x, Matrix) or weight.bits == 8)
 
 
-def _wgmma_is_slow(target: Target, x: Tensor, weight: CodebookWeight, *_: Any) -> bool:
-    return not tiling.pays(x.shape[0], weight.n, target.multiprocessors)
+def _are_many(target: Target, x: Tensor, weight: CodebookWeight, *_: Any) -> bool:
+    """Hopper looks up two narrow codes at once beside its wgmmas, which hides most of the cost."""
+    return x.shape[0] > MANY and not (target.capability == HOPPER and weight.bits <= 4)
 
 
 def _tokens(plan: PlanBuilder, x: Tensor, *_: Any) -> Matrix:
@@ -68,11 +73,12 @@ linear = Op(
     "matmul",
     reference.linear,
     lambda plan, x, weight, _: plan.empty((x.shape[0], weight.n), x.dtype),
-    Impl("wgmma", cuda.wgmma, _wgmma_is_slow),
-    Impl("mma", cuda.mma, lambda _, x, *rest: x.shape[0] > FEW_FOR_MMA),
-    Impl("simt", cuda.simt, lambda _, x, *rest: x.shape[0] > FEW_FOR_SIMT),
+    Impl("mma", planner(streamed, cuda.product), _are_not_few),
+    Impl("tiled", planner(tiled, cuda.product), _are_many),
+    Impl("wgmma", planner(tiled, cuda.product), lambda *_: True),  # its released name
+    Impl("simt", cuda.simt, lambda _, x, *rest: x.shape[0] > 8),
     Impl("decoded", cuda.decoded),
-    Impl("amx", cpu.amx, lambda _, x, *rest: x.shape[0] <= FEW_FOR_MMA, device="cpu"),
+    Impl("amx", cpu.amx, lambda _, x, *rest: x.shape[0] <= 64, device="cpu"),
     *native.impls(cpu.LIBRARY, cpu.linear),
     sample=_sample,
 )
@@ -80,7 +86,8 @@ linear_int8 = Op(
     "matmul",
     reference.linear_int8,
     lambda plan, a, weight, _, dtype: plan.empty((a.rows, weight.n), dtype),
-    Impl("mma_int8", cuda.mma_int8, lambda _, a, *rest: a.rows > FEW_FOR_MMA),
+    Impl("mma_int8", planner(streamed, cuda.product_int8), _are_not_few),
+    Impl("tiled_int8", planner(tiled, cuda.product_int8), lambda _, a, *rest: a.rows > MANY),
     Impl("decoded_int8", cuda.decoded_int8),
     *native.impls(cpu.LIBRARY, cpu.linear_int8, emulated=True),
     sample=_sample,

@@ -8,69 +8,35 @@ from torch.nn import functional
 
 from narrowlab.numerics.sizes import ceil_div
 from narrowlab.ops.arguments import FLOATS
-from narrowlab.ops.codebook import tiling
 from narrowlab.ops.codebook.reference import CodebookWeight
+from narrowlab.ops.decoding import Coded, Decoder, Product
+from narrowlab.ops.decoding.streamed import MOST_TOKENS
 from narrowlab.ops.dispatch import require
 from narrowlab.ops.matrix import Matrix
 from narrowlab.ops.scaled_gemm import scaled_gemm
 from narrowlab.runtime.builder import PlanBuilder
-from narrowlab.runtime.device import HOPPER
-from narrowlab.runtime.kernel import Kernel, TensorMap, cuda_kernel
+from narrowlab.runtime.kernel import Kernel, cuda_kernel
 from narrowlab.runtime.target import Target
 
-MOST_TOKENS = 2**16 - 1  # a grid has no more rows
-WGMMA_SHARED_BYTES = 227 << 10
+
+def product(
+    plan: PlanBuilder, y: Tensor, x: Tensor, weight: CodebookWeight, bias: Tensor | None
+) -> Product:
+    indices, norms, centroids, bits, _, k, step = weight
+    decoder = Decoder("codebook", bits, k, step is not None)
+    return Product(y, x, Coded(decoder, indices, None, norms, centroids, step), bias)
 
 
-def mma(
-    plan: PlanBuilder,
-    y: Tensor,
-    x: Tensor,
-    weight: CodebookWeight,
-    bias: Tensor | None,
-    scales: Tensor | None = None,
-) -> None:
-    """Chosen on an H100: one block a multiprocessor, unless that would take too many tiles."""
-    require(x.itemsize <= 2, "needs bf16 or fp16 inputs")
-    require(weight.k % 32 == 0, "needs K divisible by 32")
-    m, sms, all_tiles = x.shape[0], plan.target.multiprocessors, ceil_div(weight.n, 8)
-    tokens, waves = 8 if m <= 8 else 16 if m <= 16 else 32, ceil_div(all_tiles, 4 * sms)
-    tiles = ceil_div(all_tiles, sms * waves)
-    if tokens == 8:
-        warps, depth = (16, 2) if waves == 1 and weight.k > 32 * 128 else (8, 3)
-    else:  # x now takes most of the registers
-        warps, depth = (12 if waves == 1 else 8, 2) if tokens == 16 else (8, 1)
-    tuning = {"TOKENS": tokens, "WARPS": warps, "TILES": tiles, "DEPTH": depth}
-    _launch(plan, "mma", ceil_div(all_tiles, tiles), tuning, y, x, weight, bias, scales)
-
-
-def mma_int8(
+def product_int8(
     plan: PlanBuilder,
     y: Tensor,
     a: Matrix,
     weight: CodebookWeight,
     bias: Tensor | None,
     dtype: torch.dtype,
-) -> None:
-    mma(plan, y, a.codes, weight, bias, a.scales)
-
-
-def wgmma(
-    plan: PlanBuilder, y: Tensor, x: Tensor, weight: CodebookWeight, bias: Tensor | None
-) -> None:
-    require(plan.target.capability == HOPPER, "needs a Hopper GPU")
-    require(x.itemsize == 2, "needs bf16 or fp16 inputs")
-    fits = weight.bits <= 4 and weight.k % 128 == 0 and weight.n % 4 == 0
-    require(fits, "needs at most 4 bits, K divisible by 128, and N by 4")
-    tokens = tiling.tokens_a_block(x.shape[0], weight.n, plan.target.multiprocessors)
-    teams = 2 if tokens <= 112 else 1  # beyond that, two have neither the registers nor the memory
-    tuning = {
-        "TOKENS": tokens,
-        "TEAMS": teams,
-        "WARPS": 8 * teams + 4,
-        "SHARED_BYTES": WGMMA_SHARED_BYTES,
-    }
-    _launch(plan, "wgmma", ceil_div(weight.n, tiling.OUTPUTS), tuning, y, x, weight, bias)
+) -> Product:
+    require(weight.bits <= 4, "needs at most 4 bits")
+    return product(plan, y, a.codes, weight, bias)._replace(token_scales=a.scales)
 
 
 def simt(
@@ -130,9 +96,8 @@ def _launch(
     require(not tokens or m <= MOST_TOKENS, f"takes at most {MOST_TOKENS} tokens")
     dtypes = x.dtype, y.dtype, norms.dtype, (y if bias is None else bias).dtype
     kernel = _kernel(plan.target, name, tuple(sizes), dtypes, **tuning)
-    maps = [TensorMap(x, tuning["TOKENS"])] if name == "wgmma" else []
     grid = blocks, ceil_div(m, tokens) if tokens else 1
-    plan.launch(kernel, grid, *maps, indices, norms, centroids, step, x, scales, bias, y, m)
+    plan.launch(kernel, grid, indices, norms, centroids, step, x, scales, bias, y, m)
 
 
 @cache
@@ -150,8 +115,4 @@ def _kernel(
     )
     keys = "BITS", "N", "K", "INPUT", "OUTPUT", "NORM", "BIAS", "BF16"
     defines, fields = dict(zip(keys, values, strict=True)) | tuning, "PPPPPPPPi"  # see codebook.cuh
-    if name == "wgmma":
-        defines["SUMS"] = ",".join(f"SUM({5 + i})" for i in range(tuning["TOKENS"] // 2))
-        fields = "T" + fields
-    threads, shared_bytes = 32 * tuning["WARPS"], tuning.get("SHARED_BYTES", 0)
-    return cuda_kernel(target, f"codebook_{name}", fields, threads, defines, shared_bytes)
+    return cuda_kernel(target, f"codebook_{name}", fields, 32 * tuning["WARPS"], defines)

@@ -1,11 +1,13 @@
 """The product of two quantized matrices, with row scales and bias in its epilogue."""
 
+from functools import partial
 from typing import Any
 
 from narrowlab.ops import native
+from narrowlab.ops.decoding import MANY, planner, streamed, tiled
 from narrowlab.ops.dispatch import Impl, Op, in_triton
 from narrowlab.ops.matrix import Matrix
-from narrowlab.ops.scaled_gemm import cpu, gemv, reference, scaled_mm, wgmma
+from narrowlab.ops.scaled_gemm import cpu, packed, reference, scaled_mm, wgmma
 from narrowlab.runtime.target import Target
 
 __all__ = ["scaled_gemm"]
@@ -16,13 +18,17 @@ def _is_small(target: Target, a: Matrix, b: Matrix, *_: Any) -> bool:
     return a.encoding != "nvfp4" and (a.rows <= 16 or a.rows * b.rows * a.k <= 2**30)
 
 
+def _is_beyond(most: int, most_plain: int, target: Target, a: Matrix, b: Matrix, *_: Any) -> bool:
+    """Plain int8 weights have nothing to decode, and are better off in the GEMM sooner."""
+    return not a.is_integer or a.rows > (most_plain if b.encoding == "int8" else most)
+
+
 scaled_gemm = Op(
     "gemm",
     reference.scaled_gemm,
     lambda plan, a, b, bias, dtype: plan.empty((a.rows, b.rows), dtype),
-    Impl(
-        "gemv", gemv.scaled_gemm, lambda _, a, *rest: a.rows > gemv.MOST_TOKENS or not a.is_integer
-    ),
+    Impl("gemv", planner(streamed, packed.product), partial(_is_beyond, 16, 8)),
+    Impl("tiled", planner(tiled, packed.product), partial(_is_beyond, MANY, 0)),
     Impl("wgmma", wgmma.scaled_gemm, lambda _, a, *rest: not a.is_integer),
     Impl("scaled_mm", scaled_mm.scaled_gemm, _is_small),
     Impl("triton_tma", in_triton(f"{__name__}.triton_tma:scaled_gemm")),

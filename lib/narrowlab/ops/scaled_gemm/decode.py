@@ -7,16 +7,16 @@ from torch import Tensor
 
 from narrowlab.numerics.sizes import ceil_div
 from narrowlab.ops import native
+from narrowlab.ops.decoding.product import Decoder, follows_tokens
 from narrowlab.ops.dispatch import Impl, Op, in_triton, require
 from narrowlab.ops.matrix import Matrix
-from narrowlab.ops.scaled_gemm import cpu, reference
+from narrowlab.ops.scaled_gemm import cpu, packed, reference
 from narrowlab.runtime.builder import PlanBuilder
 from narrowlab.runtime.device import ADA
 from narrowlab.runtime.kernel import Kernel, cuda_kernel
-from narrowlab.runtime.plan import Launch
 from narrowlab.runtime.target import Target
 
-RUN, THREADS, DEPTH = 16, 256, 4
+PIECE, THREADS, DEPTH = 16, 256, 4
 SLOW_INT8 = (10, 3)  # Blackwell Ultra has given up nearly all of its int8 arithmetic
 TRITON = f"{__package__}.triton_decode"
 
@@ -41,41 +41,19 @@ def operands(plan: PlanBuilder, a: Matrix, b: Matrix) -> tuple[Matrix, Matrix]:
     return a, b
 
 
-def packing(b: Matrix) -> tuple[str, int, int, int]:
-    return b.encoding, b.k, b.bits, 0 if b.ratios is None else b.k // b.ratios.shape[1]
-
-
-def packing_defines(encoding: str, k: int, bits: int, group: int) -> dict[str, int | str]:
-    """For packed_ints.cuh."""
-    offset = 0 if encoding == "int8" else 2 ** (bits - 1) - 1
-    return {
-        "K": k,
-        "BITS": bits,
-        "OFFSET": offset,
-        "TERNARY": encoding == "ternary",
-        "GROUP": group,
-    }
-
-
 @cache
-def _kernel(target: Target, encoding: str, k: int, bits: int, group: int) -> Kernel:
-    require(k % (32 if bits % 2 else 16) == 0, "needs K divisible by 16, and by 32 for odd widths")
-    defines = packing_defines(encoding, k, bits, group) | {
-        "BF16": 1,
-        "THREADS": THREADS,
-        "DEPTH": DEPTH,
-    }
+def _kernel(target: Target, decoder: Decoder) -> Kernel:
+    multiple = 32 if decoder.bits % 2 else 16
+    require(decoder.k % multiple == 0, "needs K divisible by 16, and by 32 for odd widths")
+    defines = decoder.defines() | {"BF16": 1, "THREADS": THREADS, "DEPTH": DEPTH}
     return cuda_kernel(target, "int8_unpack", "PPPII", THREADS, defines)
 
 
 def _plan_unpack(plan: PlanBuilder, codes: Tensor, b: Matrix) -> None:
     stored = plan.cast(b.codes, torch.uint8), plan.cast(b.ratios, torch.float32)  # any copies first
-    runs = codes.numel() // RUN
-    # The quantizer has waited for all before it and touches no weight, so this can run beside it.
-    last = plan.steps[-1][0] if plan.steps else None
-    is_beside = type(last) is Launch and last.kernel.name == "producers"
-    grid = ceil_div(runs, THREADS * DEPTH), 1
-    plan.launch(_kernel(plan.target, *packing(b)), grid, *stored, codes, runs, is_beside)
+    pieces, kernel = codes.numel() // PIECE, _kernel(plan.target, packed.decoder(b))
+    grid = ceil_div(pieces, THREADS * DEPTH), 1
+    plan.launch(kernel, grid, *stored, codes, pieces, follows_tokens(plan))
 
 
 def _empty(plan: PlanBuilder, b: Matrix, dtype: torch.dtype) -> Tensor:

@@ -10,10 +10,9 @@ from narrowlab.numerics.sizes import ceil_div
 from narrowlab.ops.dispatch import require
 from narrowlab.ops.matrix import Matrix
 from narrowlab.ops.scaled_gemm.decode import unpacked
-from narrowlab.ops.scaled_gemm.gemv import epilogue_defines
 from narrowlab.runtime.builder import PlanBuilder
 from narrowlab.runtime.device import HOPPER
-from narrowlab.runtime.kernel import Kernel, TensorMap, cuda_kernel
+from narrowlab.runtime.kernel import Kernel, TensorMap, cuda_kernel, type_name
 from narrowlab.runtime.target import Target
 
 SHARED_BYTES = 227 << 10
@@ -94,9 +93,11 @@ def _kernel(
     target: Target, tile: Tile, is_boxed: bool, rotation: int, *dtypes: torch.dtype | None
 ) -> Kernel:
     stages = next(count for count in range(8, 0, -1) if tile.shared_bytes(count) <= SHARED_BYTES)
-    defines = dict(zip(("TILE_M", "TILE_N", "CLUSTER_M", "CLUSTER_N"), tile, strict=True))
-    defines |= {"STAGES": stages, "BOXED": is_boxed, "ROTATION": rotation}
-    layout = "TTTPPPPiiii", 2 * tile.m + 128
-    return cuda_kernel(
-        target, "int8_gemm", *layout, epilogue_defines(*dtypes) | defines, tile.shared_bytes(stages)
+    defines: dict[str, int | str] = dict(
+        zip(("TILE_M", "TILE_N", "CLUSTER_M", "CLUSTER_N"), tile, strict=True)
     )
+    defines |= {"STAGES": stages, "BOXED": is_boxed, "ROTATION": rotation}
+    defines |= dict(zip(("OUT_TYPE", "BIAS_TYPE"), map(type_name, dtypes), strict=True))
+    defines["BF16"] = dtypes[0] != torch.float16
+    layout = "TTTPPPPiiii", 2 * tile.m + 128
+    return cuda_kernel(target, "int8_gemm", *layout, defines, tile.shared_bytes(stages))

@@ -6,22 +6,32 @@ from torch import Tensor
 from torch.nn import functional
 
 from narrowlab.ops import native
+from narrowlab.ops.decoding import MANY, few, planner, streamed, tiled
 from narrowlab.ops.dispatch import Impl, Op
 from narrowlab.ops.self_check import ROWS, first_rows
 from narrowlab.ops.weight_only import cpu, cuda, reference
 from narrowlab.ops.weight_only.reference import GATED, PackedWeight, activate, quantize
 from narrowlab.runtime.builder import PlanBuilder
+from narrowlab.runtime.device import HOPPER
+from narrowlab.runtime.target import Target
 
 __all__ = ["PackedWeight", "dequantize", "linear", "quantize"]
-
-# Chosen on an H200. Beyond this many tokens, decoding once and calling cuBLAS is faster.
-FEW_TOKENS = 64
 
 
 def _empty(
     plan: PlanBuilder, x: Tensor, weight: PackedWeight, _: Any, activation: str | None
 ) -> Tensor:
     return plan.empty((x.shape[0], weight.shape[0] // (2 if activation in GATED else 1)), x.dtype)
+
+
+def _are_not_few(target: Target, x: Tensor, weight: PackedWeight, *_: Any) -> bool:
+    n, k = weight.shape
+    return x.shape[0] > few(n * k, weight.codes.shape[1] == k)
+
+
+def _are_many(target: Target, x: Tensor, *_: Any) -> bool:
+    """Hopper decodes while its tensor cores work, and keeps up with cuBLAS at any length."""
+    return x.shape[0] > MANY and target.capability != HOPPER
 
 
 def _decoded(plan: PlanBuilder, y: Tensor, x: Tensor, weight: PackedWeight, *rest: Any) -> None:
@@ -49,9 +59,10 @@ linear = Op(
     "linear",
     reference.linear,
     _empty,
-    Impl("mma", cuda.mma, lambda _, x, *rest: x.shape[0] > FEW_TOKENS),
+    Impl("mma", planner(streamed, cuda.product), _are_not_few),
+    Impl("tiled", planner(tiled, cuda.product), _are_many),
     Impl("decoded", _decoded),
-    Impl("simt", cuda.simt),
+    Impl("simt", planner(cuda.simt, cuda.product)),
     *native.impls("codebook_cpu", cpu.linear),
     sample=_sample,
 )

@@ -1,4 +1,4 @@
-// From an exact int32 sum to y, with the reference's roundings. Needs BF16, OUT_TYPE and BIAS_TYPE.
+// From a sum to y, with the reference's roundings. Needs BF16, OUT_TYPE and BIAS_TYPE.
 #pragma once
 #include "types.cuh"
 
@@ -7,8 +7,8 @@ struct alignas(8) Channel {
   float scale;
   u32 bias;
 
-  __device__ float operator()(int sum, float token_scale) const {
-    const float y = __fmul_rn(float(sum), token_scale * scale);
+  __device__ float operator()(float sum, float token_scale) const {
+    const float y = __fmul_rn(sum, token_scale * scale);
     return BIAS_TYPE == ABSENT ? y : y + element<BIAS_TYPE>(bias);
   }
 };

@@ -1,0 +1,117 @@
+"""What the kernels of `csrc/weight_only_*.cu` take. They are compiled for each layer's shape."""
+
+from functools import cache
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from narrowlab.ops.arguments import FLOATS
+from narrowlab.ops.dispatch import require
+from narrowlab.runtime.builder import PlanBuilder
+from narrowlab.runtime.kernel import Kernel, TensorMap, cuda_kernel, type_name
+from narrowlab.runtime.plan import Launch
+from narrowlab.runtime.target import Target
+
+FIELDS = "PPPPPPPPPi"  # `Arguments` in weight_only.cuh
+# These wait for all before them and touch no weight, so the next kernel can read one beside them.
+PREPARE_TOKENS = ("producers", "codebook_rotate")
+
+
+class Decoder(NamedTuple):
+    """Which of `csrc/decoder_*.cuh` reads a weight, and its constants."""
+
+    name: Literal["nvfp4", "int4", "int8", "codebook", "packed"]
+    bits: int
+    k: int
+    is_integer: bool = False  # it gives int8, and else 16-bit floats
+    group: int = 0  # the columns that share a scale
+    offset: int = 0
+    is_ternary: bool = False
+
+    @property
+    def run(self) -> int:
+        """The columns that a thread loads at once."""
+        return 16 if self.bits == 8 else 32
+
+    @property
+    def table_bytes(self) -> int:
+        return 128 << self.bits * (2 if self.bits <= 4 else 1) if self.name == "codebook" else 0
+
+    def defines(self) -> dict[str, Any]:
+        keys = "BITS", "K", "INTEGER", "GROUP", "OFFSET", "TERNARY"
+        return {"DECODER": f"FROM_{self.name.upper()}"} | dict(zip(keys, self[1:], strict=True))
+
+
+class Coded(NamedTuple):
+    """A weight's tensors, by their part in the kernels."""
+
+    decoder: Decoder
+    codes: Tensor
+    group_scales: Tensor | None = None
+    row_scales: Tensor | None = None
+    centroids: Tensor | None = None
+    scale: Tensor | None = None
+
+
+class Product(NamedTuple):
+    """y = act(x·weightᵀ + bias). With no `x`, y is the decoded weight."""
+
+    y: Tensor
+    x: Tensor | None
+    weight: Coded
+    bias: Tensor | None = None
+    activation: str | None = None
+    token_scales: Tensor | None = None  # of int8 tokens
+
+    @property
+    def is_gated(self) -> bool:
+        return self.activation in ("swiglu", "geglu")
+
+    def require_runs(self) -> None:
+        decoder = self.weight.decoder
+        require(decoder.is_integer or self.y.itemsize == 2, "needs bf16 or fp16 inputs")
+        require(self.y.dtype in FLOATS, f"does not take {self.y.dtype}")
+        require(decoder.k % decoder.run == 0, f"needs K divisible by {decoder.run}")
+
+
+def follows_tokens(plan: PlanBuilder) -> bool:
+    last = plan.steps[-1][0] if plan.steps else None
+    return type(last) is Launch and last.kernel.name in PREPARE_TOKENS
+
+
+def launch(
+    plan: PlanBuilder,
+    name: str,
+    product: Product,
+    grid: tuple[int, int],
+    threads: int,
+    shared_bytes: int = 0,
+    box_rows: int = 0,  # if the copy engine brings x
+    **tuning: Any,
+) -> None:
+    y, x, (decoder, *stored), bias, activation, token_scales = product
+    given: list[Any] = [x, token_scales, *stored, bias]
+    given = [one if one is None or one.is_dense else plan.dense(one) for one in given]
+    m, n = (0, y.shape[0]) if x is None else y.shape
+    dtypes = [one if one is None else one.dtype for one in (y, product.weight.row_scales, bias)]
+    problem = decoder, n, activation, follows_tokens(plan), *dtypes
+    shape = "T" * bool(box_rows) + FIELDS, threads, shared_bytes, m > 0
+    kernel = _kernel(plan.target, name, problem, shape, **tuning)
+    plan.launch(kernel, grid, *([TensorMap(given[0], box_rows)] if box_rows else []), *given, y, m)
+
+
+@cache
+def _kernel(
+    target: Target, name: str, problem: tuple[Any, ...], shape: tuple[Any, ...], **tuning: Any
+) -> Kernel:
+    (decoder, n, activation, is_beside, *dtypes), (fields, threads, *rest) = problem, shape
+    types = dict(zip(("OUT_TYPE", "SCALE_TYPE", "BIAS_TYPE"), map(type_name, dtypes), strict=True))
+    defines = {
+        "N": n,
+        "ACTIVATION": (activation or "none").upper(),
+        "BESIDE": is_beside,
+        "BF16": dtypes[0] != torch.float16,
+    }
+    defines |= decoder.defines() | types | {key.upper(): value for key, value in tuning.items()}
+    return cuda_kernel(target, f"weight_only_{name}", fields, threads, defines, *rest)

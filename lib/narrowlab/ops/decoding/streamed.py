@@ -1,0 +1,67 @@
+"""Planning `csrc/weight_only_mma.cu`, for a few tokens. Tuned on an H100 and an H200."""
+
+from typing import NamedTuple
+
+from narrowlab.numerics.sizes import ceil_div, next_power_of_two
+from narrowlab.ops.decoding.product import Decoder, Product, launch
+from narrowlab.ops.dispatch import require
+from narrowlab.runtime.builder import PlanBuilder
+
+MOST_TOKENS = 2**16 - 1  # a grid has no more rows
+
+
+class Share(NamedTuple):
+    """Of a block."""
+
+    strips: int  # of eight rows
+    warps: int  # that split K
+    depth: int  # the steps that each keeps in flight
+
+
+def streamed(plan: PlanBuilder, product: Product, share: Share | None = None) -> None:
+    product.require_runs()
+    m, decoder = product.y.shape[0], product.weight.decoder
+    require(m <= MOST_TOKENS, f"takes at most {MOST_TOKENS} tokens")
+    tokens = min(max(next_power_of_two(m), 8 if decoder.table_bytes else 2), 32)
+    all_strips = ceil_div(slots(product), 8) * (2 if product.is_gated else 1)
+    choose = _with_table if decoder.table_bytes else _plain
+    share = share or choose(decoder, tokens, all_strips, plan.target.multiprocessors)
+    sums = share.warps * max(tokens, 8) * (16 * ceil_div(share.strips, 2) + 4)
+    grid = ceil_div(all_strips, share.strips), ceil_div(m, tokens)
+    room = max(4 * sums, decoder.table_bytes)
+    launch(plan, "mma", product, grid, 32 * share.warps, room, tokens=tokens, **share._asdict())
+
+
+def slots(product: Product) -> int:
+    """The outputs that `row_in_slot` walks over. NVFP4's come in the scales' bands of 128."""
+    n = product.y.shape[1]
+    return n + (-n % 128 if product.weight.decoder.name == "nvfp4" else 0)
+
+
+def _plain(decoder: Decoder, tokens: int, all_strips: int, sms: int) -> Share:
+    """K is split until every multiprocessor has enough warps."""
+    all_tiles, steps = ceil_div(all_strips, 2), ceil_div(decoder.k, 4 * decoder.run)
+
+    def warps_for(per_sm: int, blocks: int, least: int, most: int) -> int:
+        wanted = next_power_of_two(min(ceil_div(per_sm * sms, blocks), steps))
+        return max(least, min(wanted, most))
+
+    if tokens <= 4:
+        warps = warps_for(16 if decoder.bits == 8 else 12, all_tiles, 2, 16)
+        # Four steps in flight cost registers, which must not push blocks into a second wave.
+        return Share(2, warps, 4 if all_tiles * warps <= 16 * sms or steps <= 4 * warps else 2)
+    # x is now most of what a warp loads, so tiles share it where there are enough of them.
+    tiles = 2 if all_tiles > 2 * sms else 1
+    return Share(
+        2 * tiles, warps_for(8, ceil_div(all_tiles, tiles), 4, 8), 2 if tokens <= 16 else 1
+    )
+
+
+def _with_table(decoder: Decoder, tokens: int, all_strips: int, sms: int) -> Share:
+    """Each block fills its own: one a multiprocessor, unless that would take too many strips."""
+    waves = ceil_div(all_strips, 4 * sms)
+    strips = ceil_div(all_strips, sms * waves)
+    if tokens <= 8:
+        return Share(strips, *((16, 2) if waves == 1 and decoder.k > 32 * 128 else (8, 3)))
+    # x now takes most of the registers.
+    return Share(strips, *((12 if waves == 1 else 8, 2) if tokens == 16 else (8, 1)))

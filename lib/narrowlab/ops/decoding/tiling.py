@@ -1,0 +1,102 @@
+"""How `csrc/weight_only_tiled.cu` divides a product among blocks and warps."""
+
+from functools import cache
+from typing import NamedTuple
+
+from narrowlab.numerics.sizes import ceil_div, next_power_of_two
+from narrowlab.ops.decoding.product import Decoder
+from narrowlab.ops.dispatch import require
+from narrowlab.runtime.device import HOPPER
+from narrowlab.runtime.target import Target
+
+# Fitted on an H200, in 16-bit products: decoding a weight, fetching a byte, and starting a tile.
+DECODING, FETCHING, STARTING = 80, 46, 10**7
+TRADING = 384  # a cluster adds up its sums in the time of this many columns
+
+
+class Tiling(NamedTuple):
+    tokens: int
+    team_warps: int
+    teams: int = 1  # of warps, which split K within a block
+    split: int = 1  # blocks of a cluster, which split K
+    share: int = 1  # blocks of a cluster, which have the same tokens
+    repeats: int = 1  # each warp has this many times 16 rows
+    chunk: int = 128  # the columns that a warp copies at once
+    ring: int = 4  # the chunks that it has room for
+
+    @property
+    def rows(self) -> int:
+        return 16 * self.repeats * self.team_warps
+
+    def tiles(self, m: int, rows: int) -> int:
+        return ceil_div(m, self.tokens) * ceil_div(rows, self.rows * self.share) * self.share
+
+
+class Memory(NamedTuple):
+    stage_columns: int  # of x
+    stages: int
+    shared_bytes: int
+
+
+def memory(target: Target, decoder: Decoder, tiling: Tiling) -> Memory | None:
+    """`Shared` in tiled.cuh, if it fits."""
+    column_bytes = tiling.tokens * (1 if decoder.is_integer else 2)
+    span = 64 if decoder.name == "nvfp4" else decoder.group or tiling.chunk
+    row_bytes = 16 * (tiling.chunk * decoder.bits // 128 | 1) + 4 * tiling.chunk // span
+    rings = tiling.teams * tiling.rows * tiling.ring * row_bytes
+    fixed = ceil_div(decoder.table_bytes, 1024) * 1024 + 512  # with the barriers
+    columns, stages = tiling.chunk, tiling.ring
+    if target.capability == HOPPER:
+        columns = min(max((16 << 10) // column_bytes, 128 if decoder.is_integer else 64), columns)
+        columns = 1 << columns.bit_length() - 1
+        room = target.shared_bytes - fixed - rings
+        stages = min(room // (tiling.teams * columns * column_bytes), 8)
+    is_split = tiling.teams * tiling.split > 1
+    traded = 4 * tiling.teams * tiling.rows * tiling.tokens if is_split else 0
+    needed = fixed + max(rings + tiling.teams * stages * columns * column_bytes, traded)
+    fits = stages >= 2 and needed <= target.shared_bytes
+    return Memory(columns, stages, needed) if fits else None
+
+
+def choose(target: Target, decoder: Decoder, m: int, rows: int) -> Tiling:
+    """Lengths are rounded up, since each tiling is a kernel that stalls a call to be compiled."""
+    length = next_power_of_two(max(m, 16)) if m <= 256 else m + -m % 256
+    return _fastest(target, decoder, length, rows)
+
+
+@cache
+def _fastest(target: Target, decoder: Decoder, m: int, rows: int) -> Tiling:
+    operand_bytes = 1 if decoder.is_integer else 2
+
+    def cost(one: Tiling) -> float:
+        waves = ceil_div(one.tiles(m, rows) * one.split, target.multiprocessors)
+        working = (DECODING + one.tokens * operand_bytes / 2) * one.rows
+        fetching = FETCHING * (one.tokens * operand_bytes + one.rows * decoder.bits / 8)
+        columns = decoder.k / one.split + TRADING * (one.split - 1)
+        return waves * (max(working, fetching) * columns + STARTING)
+
+    fitting = _fitting(target, decoder, min(m, 256))
+    require(fitting, "has too little shared memory")
+    return min(fitting, key=cost)
+
+
+@cache
+def _fitting(target: Target, decoder: Decoder, m: int) -> list[Tiling]:
+    """The shapes of tile that may suit `m` tokens, each with the deepest ring that fits."""
+    if target.capability != HOPPER:
+        blocks = (2, 4, 1), (4, 2, 1), (8, 1, 1), (8, 1, 2)
+        shapes = [Tiling(min(m, 64), warps, teams, repeats=n) for warps, teams, n in blocks]
+        shapes.append(Tiling(min(m, 32), 8))  # beside the largest tables, no other fits
+    elif m <= 64:  # sixteen warps hide latency, and pay where K is long enough for their sums
+        shapes = [Tiling(m, 8, 2), Tiling(m, 4, 4 if decoder.k > 8192 else 2, split=2)]
+    else:  # with more tokens they would run out of registers
+        shapes = [Tiling(256, 8, share=2), Tiling(128, 8), Tiling(128, 4, 2)]
+        shapes += [Tiling(128, 8, split=2), Tiling(256, 8, split=2), Tiling(128, 4, 2, split=2)]
+        shapes += [Tiling(256, 4, 2, split=2)] if decoder.is_integer else []
+    rings = [(256, 3), (256, 2)] if m <= 32 and target.capability == HOPPER else []
+    rings += [(128, 4), (128, 3), (128, 2)]
+    found = []
+    for shape in shapes:
+        deep = [shape._replace(chunk=chunk, ring=ring) for chunk, ring in rings]
+        found += [one for one in deep if memory(target, decoder, one)][:1]
+    return found
