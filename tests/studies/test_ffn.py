@@ -7,10 +7,12 @@ from narrowlab.studies import ffn
 from narrowlab.views.report import draw
 
 
-def test_the_full_study_has_sixty_blocks_and_sixteen_linears():
+def test_the_full_study_has_sixty_blocks_and_sweeps_three_layers():
     parameters = ffn.Parameters.resolve(preset="full", device="cpu")
-    ops = [case["op"] for case in ffn.cases_of(parameters)]
-    assert (len(ops), ops.count("linear")) == (76, 16)
+    cases = ffn.cases_of(parameters)
+    assert sum(case["op"] != "linear" for case in cases) == 60
+    swept = {(case["K"], case["N"]) for case in cases if case["M"] == 4096}
+    assert swept == {(4096, 14336), (14336, 4096), (4096, 4096)}
 
 
 @pytest.mark.parametrize(
@@ -80,6 +82,37 @@ def test_the_finding_names_the_sizes_at_which_each_width_wins_and_loses():
     assert not report.warnings
     old = draw(report.result.model_copy(update={"definitions": {}}))
     assert old.warnings[0].startswith("Errors too low")
+
+
+def test_the_sweep_says_where_each_format_pays_by_its_mean_over_the_layers():
+    gains = {
+        "auto": [3, 2, 1.01, 0.9, 0.9],
+        "convrotint4": [0.9, 1.5, 1, 1.4, 1.6],
+        "humming_int4": [2, 1, 1, 0.9, 0.5],
+        "codebook4": [1] * 5,
+        "bf16": [1] * 5,
+    }
+    rows = [
+        Row(
+            case={"op": "linear", "bits": 4, "M": m, "K": k, "N": 64},
+            contender=name,
+            mode={"compiled": False, "clock": "device"},
+            metrics={"median_us": (time := 10 * (skew if name == "bf16" else 1) / gain)},
+            samples_us=[time] * 3,
+        )
+        for name, by_size in gains.items()
+        for m, gain in zip((1, 16, 128, 512, 4096), by_size, strict=True)
+        for k, skew in ((64, 2), (128, 0.5))
+    ]
+    report = draw(Result(study="ffn", complete=True, parameters={}, environment={}, rows=rows))
+    assert {row[0]: row[1] for row in report["batch"].parts[1].rows} == {
+        "w4a16": "1 to 16",
+        "convrotint4": "16, 512 to 4096",
+        "humming_int4": "1",
+        "codebook4": "none",
+    }
+    leads = {row[0]: row[1:] for row in report["peers"].parts[0].rows}
+    assert list(leads["w4a16"]) == pytest.approx([1.5, 2, 1.01, 1, 1.8])
 
 
 def test_strict_fails_after_the_report_is_written(tmp_path):

@@ -51,6 +51,7 @@ COLOURS = {
     # The kernels that the FFN study compares within one format.
     "auto": "#1d5fd6",
     "mma": "#5aa2f2",
+    "tiled": "#14337f",
     "simt": "#12a37f",
     "decoded": "#8a4fe0",
     "tinygemm": "#e0521b",
