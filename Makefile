@@ -13,7 +13,7 @@ lab: $(VENV)/.installed  ## as root, add LAB_FLAGS=--allow-root
 test: $(VENV)/.installed-dev lint
 	$(BIN)/pytest -q -rs --numprocesses auto --maxprocesses 8 --dist loadgroup
 
-test-slow: $(VENV)/.installed-dev  ## half an hour; downloads models, and installs afresh (15 GB)
+test-slow: $(VENV)/.installed-dev  ## about an hour; downloads models, and installs afresh (15 GB)
 	$(BIN)/pytest -q -rsP --show-capture=stdout -m slow
 
 lint: $(VENV)/.installed-dev
