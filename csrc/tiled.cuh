@@ -66,11 +66,14 @@ struct Tile {
   u32 index = blockIdx.x / SPLIT;
 
   __device__ u32 first_output() const { return index % ACROSS * OUTPUTS; }
-  __device__ int first_token() const { return index / ACROSS * TOKENS; }
+  // The last tile ends with the last token, and so may write some outputs twice, alike.
+  __device__ int first_token(int m) const {
+    return max(min(int(index / ACROSS * TOKENS), m - TOKENS), 0);
+  }
 
   __device__ bool advance(int m) {
     index += gridDim.x;
-    return PARTS == 1 && first_token() < m;
+    return PARTS == 1 && index / ACROSS * TOKENS < m;
   }
 };
 

@@ -12,7 +12,7 @@ constexpr int THREADS = 32 * MULTIPLIERS + 128;
 // Of a multiplier. Threads start with equal shares of 64K, and the fetchers give up all but 32.
 constexpr int REGISTERS = (65536 / THREADS / 8 * 8 * THREADS - 128 * 32) / (THREADS - 128) / 8 * 8;
 static_assert(REPEATS == 1 && TEAM_WARPS % 4 == 0 && TEAMS <= 4 && (SPLIT == 1 || SHARE == 1));
-static_assert(REGISTERS < 256);
+static_assert(REGISTERS < 256 && SHARE <= 2);
 
 struct TiledArguments {
   TensorMap x;
@@ -62,8 +62,11 @@ struct Stage {
   }
 };
 
+// The copy engine is many times slower at rows beyond the matrix, so boxes are no higher than they
+// need be: `box_rows` in ops/decoding/tiling.py. The rest of a stage gives sums that go unread.
 __device__ inline void fetch_tokens(const TiledArguments& arguments, u32 team) {
-  const int part = blockIdx.x % SHARE * (TOKENS / SHARE);
+  const int m = arguments.rest.m, rows = min(SHARE == 1 ? m : (m + 15) / 16 * 8, TOKENS / SHARE);
+  const int part = blockIdx.x % SHARE * rows;
   Stage stage{team};
   Tile tile;
   await_previous_kernel();
@@ -74,14 +77,14 @@ __device__ inline void fetch_tokens(const TiledArguments& arguments, u32 team) {
       for (int column = 0; column < CHUNK; column += STAGE_COLUMNS, stage.advance()) {
         const int byte = (chunk_in(turn, team) * CHUNK + column) * OPERAND_BYTES;
         stage.empty().wait(stage.parity ^ 1);
-        stage.full().arrive_expecting(BOXES * BOX_BYTES);
+        stage.full().arrive_expecting(BOXES * SHARE * 128 * rows);
 #pragma unroll
         for (int box = 0; box < BOXES; ++box)
           load_box<SHARE>(
               shared_address(shared().tokens[team][stage.index]) + box * BOX_BYTES + 128 * part,
-              arguments.x, byte + 128 * box, tile.first_token() + part, stage.full());
+              arguments.x, byte + 128 * box, tile.first_token(m) + part, stage.full());
       }
-  } while (tile.advance(arguments.rest.m));
+  } while (tile.advance(m));
 }
 
 // A multiplying warp's side of the ring. One batch runs while the warp decodes the next.

@@ -36,7 +36,7 @@ __device__ inline void multiply(const Arguments& arguments, u32 warp) {
   if (TABLE_BYTES) sync_threads<32 * MULTIPLIERS>(1);
 
   for (bool goes_on = true; goes_on;) {
-    const Outbox outbox(arguments, weights.first_output, tile.first_token());
+    const Outbox outbox(arguments, weights.first_output, tile.first_token(arguments.m));
     Sum sums[REPEATS][TOKENS / 2] = {};
     Scales scales[2 * REPEATS];
 #pragma unroll 1

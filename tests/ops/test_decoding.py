@@ -32,6 +32,7 @@ CASES = {
     "deep": (Tiling(16, 8, chunk=256, ring=2), 5, 260, BF16),
     "repeats": (Tiling(16, 4, teams=2, repeats=2, ring=2), 33, 202, BF16),
     "cluster": (Tiling(64, 8, teams=2, split=3, ring=2), 61, 132, BF16),
+    "shared": (Tiling(256, 8, share=2, ring=2), 133, 132, FP16),
     "walking": (Tiling(256, 8, share=2, ring=2), 700, 9092, BF16),
 }
 
@@ -89,7 +90,9 @@ def test_a_tiling_agrees_with_the_reference_and_writes_only_its_output(kind, cas
     only = Impl("tiled", planner(partial(tiled, tiling=tiling), product))
     guarded = torch.full((m + 2, n), math.nan, dtype=dtype, device="cuda")
     try:
-        y = Op(op.name, op.reference, op.outputs, only)(*arguments, impl="tiled", out=guarded[1:-1])
+        y = Op(op.name, op.reference, op.outputs, only, sample=op.sample)(
+            *arguments, impl="tiled", out=guarded[1:-1]
+        )
     except ValueError as refusal:
         if "shared memory" not in str(refusal):
             raise

@@ -102,13 +102,19 @@ def test_a_codebook_layer_needs_few_kernels_for_all_lengths():
 @pytest.mark.parametrize("architecture", [86, 90])
 @pytest.mark.parametrize(
     "name",
-    ["int4g32", "w4a16", "w8a16", "codebook8", "codebook4a4", "convrotint7", "convrotbitnet"],
+    ["int4g32", "w4a16", "w8a16", "codebook4", "codebook4a4", "convrotint7", "convrotbitnet"],
 )
 def test_no_weight_is_decoded_to_memory_up_to_512_tokens(name, architecture):
     for m, kernel in [(8, "mma"), (17, "tiled"), (512, "tiled")]:
         *before, last = [one.name for one in kernels(planned_layer(architecture, name, m))]
         assert last == f"weight_only_{kernel}"
         assert before in ([], ["producers"], ["codebook_rotate"])
+
+
+@pytest.mark.parametrize("m", [9, 33, 65, 129, 257, 4097])
+def test_the_copy_engine_is_asked_for_no_more_tokens_than_there_are(m):
+    (launch,) = [one for one in planned_layer(90, "w4a16", m).steps if type(one) is Launch]
+    assert launch.maps[0].box_rows <= m
 
 
 def test_two_of_tritons_int8_programs_share_a_hopper_multiprocessor():

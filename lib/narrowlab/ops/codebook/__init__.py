@@ -34,8 +34,10 @@ def _are_not_few(target: Target, x: Tensor | Matrix, weight: CodebookWeight, *_:
 
 
 def _are_many(target: Target, x: Tensor, weight: CodebookWeight, *_: Any) -> bool:
-    """Hopper looks up two narrow codes at once beside its wgmmas, which hides most of the cost."""
-    return x.shape[0] > MANY and not (target.capability == HOPPER and weight.bits <= 4)
+    """Up to 4 bits, a lookup serves two codes, and Hopper hides it behind its tensor cores."""
+    if weight.bits > 4:
+        return x.shape[0] > MANY // 2
+    return x.shape[0] > MANY and target.capability != HOPPER
 
 
 def _tokens(plan: PlanBuilder, x: Tensor, *_: Any) -> Matrix:

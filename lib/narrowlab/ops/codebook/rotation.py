@@ -17,7 +17,6 @@ from narrowlab.runtime.target import Target
 
 FIELDS = "PPPPPiff" + 15 * "I" + 16 * "b"
 MOST_THREADS, REGISTERS, REGISTERS_A_THREAD = 1024, 2**16, 80
-MOST_HELD = 32
 RESERVED_BYTES = 1024  # of shared memory, for each block
 
 
@@ -38,7 +37,7 @@ def _kernel(
 ) -> tuple[Kernel, int, tuple[float, ...]]:
     """With it, the most blocks that are resident at once, and its constants. Tuned on an H100."""
     block, room = sylvester.block_size(k), target.shared_bytes
-    held = min(block, MOST_HELD)
+    held = min(block, 32)
     threads, gaps = 32 * ceil_div(k // held, 32), k // held * (5 if 4 <= block // held < 32 else 4)
     require(threads <= MOST_THREADS, f"cannot fit a token of {k} values in one thread block")
     needed = k * dtype.itemsize + 4 * (k + gaps)

@@ -9,6 +9,7 @@ from torch import Tensor
 from narrowlab.ops.arguments import FLOATS
 from narrowlab.ops.dispatch import require
 from narrowlab.runtime.builder import PlanBuilder
+from narrowlab.runtime.device import HOPPER
 from narrowlab.runtime.kernel import Kernel, TensorMap, cuda_kernel, type_name
 from narrowlab.runtime.plan import Launch
 from narrowlab.runtime.target import Target
@@ -76,7 +77,8 @@ class Product(NamedTuple):
 
 
 def follows_tokens(plan: PlanBuilder) -> bool:
-    last = plan.steps[-1][0] if plan.steps else None
+    """Only on Hopper: elsewhere a self-check comes between them, in the first call alone."""
+    last = plan.steps[-1][0] if plan.steps and plan.target.capability == HOPPER else None
     return type(last) is Launch and last.kernel.name in PREPARE_TOKENS
 
 

@@ -47,7 +47,9 @@ def _plain(decoder: Decoder, tokens: int, all_strips: int, sms: int) -> Share:
         return max(least, min(wanted, most))
 
     if tokens <= 4:
-        warps = warps_for(16 if decoder.bits == 8 else 12, all_tiles, 2, 16)
+        warps = warps_for(
+            16 if decoder.bits == 8 else 15 if decoder.name == "nvfp4" else 12, all_tiles, 2, 16
+        )
         # Four steps in flight cost registers, which must not push blocks into a second wave.
         return Share(2, warps, 4 if all_tiles * warps <= 16 * sms or steps <= 4 * warps else 2)
     # x is now most of what a warp loads, so tiles share it where there are enough of them.

@@ -19,14 +19,13 @@ def tiled(plan: PlanBuilder, product: Product, tiling: Tiling | None = None) -> 
     blocks, sms = tiling.tiles(m, rows) * tiling.split, target.multiprocessors
     if target.capability == HOPPER and tiling.teams * tiling.split == 1:
         blocks = min(blocks, sms - sms % tiling.share)
-    threads, shared_bytes, box_rows, tuning = _shape(target, decoder, tiling)
+    threads, shared_bytes, tuning = _shape(target, decoder, tiling)
+    box_rows = tiling.box_rows(m) if target.capability == HOPPER else 0
     launch(plan, "tiled", product, (blocks, 1), threads, shared_bytes, box_rows, **tuning)
 
 
 @cache
-def _shape(
-    target: Target, decoder: Decoder, tiling: Tiling
-) -> tuple[int, int, int, dict[str, Any]]:
+def _shape(target: Target, decoder: Decoder, tiling: Tiling) -> tuple[int, int, dict[str, Any]]:
     room, is_hopper = memory(target, decoder, tiling), target.capability == HOPPER
     require(room, "has too little shared memory")
     assert room is not None
@@ -34,4 +33,4 @@ def _shape(
     tuning |= {"hopper": is_hopper, "room": room.shared_bytes}
     tuning["sums"] = ",".join(f"SUM({5 + i})" for i in range(tiling.tokens // 2))
     threads = 32 * tiling.teams * tiling.team_warps + 128 * is_hopper
-    return threads, room.shared_bytes, tiling.tokens // tiling.share * is_hopper, tuning
+    return threads, room.shared_bytes, tuning

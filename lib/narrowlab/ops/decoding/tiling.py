@@ -31,6 +31,10 @@ class Tiling(NamedTuple):
     def tiles(self, m: int, rows: int) -> int:
         return ceil_div(m, self.tokens) * ceil_div(rows, self.rows * self.share) * self.share
 
+    def box_rows(self, m: int) -> int:
+        """The tokens that a block fetches, as in tiled_wgmma.cuh. Halves are whole swizzles."""
+        return min(m if self.share == 1 else 8 * ceil_div(m, 16), self.tokens // self.share)
+
 
 class Memory(NamedTuple):
     stage_columns: int  # of x
