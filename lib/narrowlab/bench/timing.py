@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
+from weakref import WeakSet
 
 import torch
 
@@ -120,16 +121,19 @@ class Clocks:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         if device.type == "cuda":
-            self.stream, self.pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+            self.stream, self.alive = torch.cuda.Stream(device), WeakSet[DeviceClock]()
 
     @staticmethod
     def kinds(device: torch.device) -> list[str]:
         return ["device", "wall"] if device.type == "cuda" else ["wall"]
 
     def make(self, kind: str, calls: Sequence[Call]) -> Clock:
-        if kind == "device":
-            return DeviceClock(calls, self.stream, self.pool)
-        return WallClock(calls, self.device)
+        if kind != "device":
+            return WallClock(calls, self.device)
+        if not self.alive:  # a pool ends with its last graph, and cannot be captured into again
+            self.pool = torch.cuda.graph_pool_handle()
+        self.alive.add(clock := DeviceClock(calls, self.stream, self.pool))
+        return clock
 
 
 def _calls_in(sample_us: float, call_us: float) -> int:
