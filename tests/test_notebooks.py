@@ -263,7 +263,7 @@ def test_ffn_runs_and_says_why_the_kernels_do_not(tmp_path, open_offline):
     assert {row.status for row in result.rows} == {"ok", "skipped"}
     page = open_offline(tmp_path / "run" / "report.html")
     assert page.locator("#speedup .chart:has(.trace)").count() == 1
-    assert page.locator("#skipped").get_by_text("needs an NVIDIA GPU").count() == 3
+    assert page.locator("#skipped").get_by_text("needs an NVIDIA GPU").count() == 4
 
 
 @pytest.mark.xdist_group("ddpm")  # beside the other notebooks, not after them
