@@ -18,14 +18,14 @@ class Share(NamedTuple):
     depth: int  # the steps that each keeps in flight
 
 
-def streamed(plan: PlanBuilder, product: Product, share: Share | None = None) -> None:
+def streamed(plan: PlanBuilder, product: Product) -> None:
     product.require_runs()
     m, decoder = product.y.shape[0], product.weight.decoder
     require(m <= MOST_TOKENS, f"takes at most {MOST_TOKENS} tokens")
     tokens = min(max(next_power_of_two(m), 8 if decoder.table_bytes else 2), 32)
     all_strips = ceil_div(slots(product), 8) * (2 if product.is_gated else 1)
     choose = _with_table if decoder.table_bytes else _plain
-    share = share or choose(decoder, tokens, all_strips, plan.target.multiprocessors)
+    share = choose(decoder, tokens, all_strips, plan.target.multiprocessors)
     sums = share.warps * max(tokens, 8) * (16 * ceil_div(share.strips, 2) + 4)
     grid = ceil_div(all_strips, share.strips), ceil_div(m, tokens)
     room = max(4 * sums, decoder.table_bytes)
@@ -47,9 +47,8 @@ def _plain(decoder: Decoder, tokens: int, all_strips: int, sms: int) -> Share:
         return max(least, min(wanted, most))
 
     if tokens <= 4:
-        warps = warps_for(
-            16 if decoder.bits == 8 else 15 if decoder.name == "nvfp4" else 12, all_tiles, 2, 16
-        )
+        per_sm = 16 if decoder.bits == 8 else 15 if decoder.name == "nvfp4" else 12
+        warps = warps_for(per_sm, all_tiles, 2, 16)
         # Four steps in flight cost registers, which must not push blocks into a second wave.
         return Share(2, warps, 4 if all_tiles * warps <= 16 * sms or steps <= 4 * warps else 2)
     # x is now most of what a warp loads, so tiles share it where there are enough of them.
