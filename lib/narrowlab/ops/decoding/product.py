@@ -77,8 +77,7 @@ class Product(NamedTuple):
 
 
 def follows_tokens(plan: PlanBuilder) -> bool:
-    """Only on Hopper: elsewhere a self-check comes between them, in the first call alone."""
-    last = plan.steps[-1][0] if plan.steps and plan.target.capability == HOPPER else None
+    last = plan.steps[-1][0] if plan.steps else None
     return type(last) is Launch and last.kernel.name in PREPARE_TOKENS
 
 
@@ -97,7 +96,9 @@ def launch(
     given = [one if one is None or one.is_dense else plan.dense(one) for one in given]
     m, n = (0, y.shape[0]) if x is None else y.shape
     dtypes = [one if one is None else one.dtype for one in (y, product.weight.row_scales, bias)]
-    problem = decoder, n, activation, follows_tokens(plan), *dtypes
+    # Off Hopper a self-check comes between them in the first call, which would build two kernels.
+    is_beside = plan.target.capability == HOPPER and follows_tokens(plan)
+    problem = decoder, n, activation, is_beside, *dtypes
     shape = "T" * bool(box_rows) + FIELDS, threads, shared_bytes, m > 0
     kernel = _kernel(plan.target, name, problem, shape, **tuning)
     plan.launch(kernel, grid, *([TensorMap(given[0], box_rows)] if box_rows else []), *given, y, m)
