@@ -9,8 +9,9 @@
 #define FROM_INT8 3
 #define FROM_CODEBOOK 4
 #define FROM_PACKED 5
+#define FROM_DENSE 6
 
-#if DECODER == FROM_INT8 || DECODER == FROM_CODEBOOK
+#if DECODER == FROM_INT8 || DECODER == FROM_CODEBOOK || DECODER == FROM_DENSE
 struct Scales {
   __device__ Scales(u32 = 0) {}
 };
@@ -24,6 +25,8 @@ struct Scales {
 #include "decoder_int8.cuh"
 #elif DECODER == FROM_CODEBOOK
 #include "decoder_codebook.cuh"
+#elif DECODER == FROM_DENSE
+#include "decoder_dense.cuh"
 #else
 #include "decoder_packed.cuh"
 #endif

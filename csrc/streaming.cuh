@@ -19,6 +19,10 @@ __device__ inline uint4 load_cached(const void* from) {
   return value;
 }
 
+__device__ inline void prefetch(const void* from) {
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(from));
+}
+
 // Starts a copy of SIZE bytes to shared memory. Those beyond the first `read` are zeros.
 template <int SIZE>
 __device__ inline void copy_async(u32 to, const void* from, u32 read = SIZE) {
@@ -51,8 +55,8 @@ __device__ inline void await_previous_kernel() {
 #endif
 }
 
-// Lets the next kernel set itself up sooner still. The last kernel of a call never does this, so
-// that a call costs the same after any other.
+// Lets the next kernel set itself up sooner still. Outside a chain (weight_only_chain.cuh), the last
+// kernel of a call never does this, so that a call costs the same after any other.
 __device__ inline void release_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

@@ -2,9 +2,10 @@
 // of the weight_only kernels.
 //
 // Defined by the host, beyond what the decoder needs: N (the outputs), ACTIVATION, the types
-// SCALE_TYPE, BIAS_TYPE and OUT_TYPE, and BESIDE. A gated activation has 2N rows of weights, gate
-// rows first. With BESIDE, the kernel before has waited for all before it, and writes only the
-// tokens; so weights can be asked for while it runs.
+// SCALE_TYPE, BIAS_TYPE and OUT_TYPE, WEIGHTS and BESIDE. A gated activation has 2N rows of
+// weights, gate rows first, or is PAIRED: two WEIGHTS, whose `Arguments` lie side by side. With
+// BESIDE, the kernel before has waited for all before it, and writes no weight; so weights can be
+// asked for while it runs.
 #pragma once
 #include "activation.cuh"
 #include "decoder.cuh"
@@ -12,9 +13,10 @@
 
 enum Activation { NONE, GELU, SWIGLU, GEGLU };
 constexpr bool GATED = ACTIVATION == SWIGLU || ACTIVATION == GEGLU;
+#define PAIRED (GATED && WEIGHTS == 2)
 
 // A "run" is the columns that a thread loads at once: whole words of codes, and of decoded weights.
-constexpr int RUN = BITS == 8 ? 16 : 32, RUNS = K / RUN;
+constexpr int RUN = BITS >= 8 ? 128 / BITS : 32, RUNS = K / RUN;
 constexpr int RUN_CODES = RUN * BITS / 32, RUN_WORDS = RUN / WORD_COLUMNS;
 
 #if INTEGER
@@ -37,22 +39,24 @@ struct Arguments {
 // Turns the sums for one output into its value. Made early, so that its loads are long done.
 struct Epilogue {
   u32 row_scales[1 + GATED], biases[1 + GATED];
-  float scale;
+  float scales[1 + PAIRED];
 
   __device__ Epilogue() {}
   __device__ Epilogue(const Arguments& arguments, u32 output)
-      : scale(arguments.scale ? *arguments.scale : 1.f) {
+      : scales{arguments.scale ? *arguments.scale : 1.f} {
 #pragma unroll
     for (int part = 0; part <= GATED; ++part) {
-      row_scales[part] = load_bits<SCALE_TYPE>(arguments.row_scales, output + part * N);
-      biases[part] = load_bits<BIAS_TYPE>(arguments.bias, output + part * N);
+      const Arguments& own = (&arguments)[PAIRED * part];
+      if (PAIRED && part) scales[part] = own.scale ? *own.scale : 1.f;
+      row_scales[part] = load_bits<SCALE_TYPE>(own.row_scales, output + !PAIRED * part * N);
+      biases[part] = load_bits<BIAS_TYPE>(own.bias, output + !PAIRED * part * N);
     }
   }
 
   __device__ float operator()(Sum sum, Sum up_sum, float token_scale) const {
     const auto value = [&](Sum sum, int part) {
       const float row_scale = SCALE_TYPE == ABSENT ? 1.f : element<SCALE_TYPE>(row_scales[part]);
-      return Channel{row_scale * scale * SHORTFALL, biases[part]}(sum, token_scale);
+      return Channel{row_scale * scales[PAIRED * part] * SHORTFALL, biases[part]}(sum, token_scale);
     };
     if (ACTIVATION == NONE) return value(sum, 0);
     const float active = activate(value(sum, 0), ACTIVATION == SWIGLU);

@@ -9,7 +9,7 @@
 // A block serves TOKENS tokens (2, 4, 8, 16 or 32). Below eight, the spare columns hold further
 // vectors of the same tokens, so that one load of x feeds several mmas. Each of those has its own
 // accumulator, in which only its own columns mean anything.
-#include "weight_only.cuh"
+#include "weight_only_chain.cuh"
 
 constexpr int THREADS = 32 * WARPS, TILES = (STRIPS + 1) / 2, OUTPUTS = 8 * STRIPS / (1 + GATED);
 constexpr int VECTORS = RUN_WORDS / 4;  // of 16 bytes, in a run of x
@@ -20,20 +20,24 @@ constexpr int PANELS = (TOKENS + 7) / 8;                  // of eight columns
 constexpr int STEP = 4 * WARPS, STEPS = (RUNS + STEP - 1) / STEP;  // in runs
 constexpr int STAGES = DEPTH < STEPS ? DEPTH : STEPS;
 static_assert(TABLE_BYTES / 128 <= THREADS && OUTPUTS <= THREADS, "too few threads");
+static_assert(!NORM || (PANELS == 1 && !INTEGER), "the norm takes one panel of floats");
 
-// In the table's place, if there is one. Padded against conflicts.
+// In the table's place, if there is one. Padded against conflicts; a norm's squares go there.
 extern __shared__ __align__(1024) Sum partial[][PANELS * COLUMNS][16 * TILES + 4];
 
 struct Stage {
   u32 codes[STRIPS][RUN_CODES], scales[STRIPS];
   uint4 x[PANELS][VECTORS / SPLIT];
+#if NORM
+  uint4 gains[VECTORS / SPLIT];
+#endif
 };
 
 // The row of weights behind row `index` of the block's strips. Beyond the matrix, any valid one.
-__device__ inline u32 weight_row(u32 index) {
+__device__ inline u32 weight_row(const Place<OUTPUTS>& place, u32 index) {
   const u32 slot = GATED ? index / 16 * 8 + index % 8 : index;
-  const u32 output = min(row_in_slot(blockIdx.x * OUTPUTS + slot), N - 1u);
-  return GATED && index % 16 >= 8 ? N + output : output;
+  const u32 output = min(row_in_slot(place.block * OUTPUTS + slot), place.n() - 1u);
+  return GATED && !PAIRED && index % 16 >= 8 ? N + output : output;
 }
 
 __device__ inline void multiply(Sum (&sums)[TILES][PANELS][SPLIT][4], const Stage& stage) {
@@ -56,7 +60,17 @@ __device__ inline void multiply(Sum (&sums)[TILES][PANELS][SPLIT][4], const Stag
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) weight_only_mma(const Arguments arguments) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+#if CHAINED
+    weight_only_mma(const __grid_constant__ Operands operands) {
+  const Place<OUTPUTS> place;
+  const Arguments& arguments = operands.weights[place.weight];
+  const Link link = operands.link;
+#else
+    weight_only_mma(const Arguments arguments) {
+  const Place<OUTPUTS> place;
+  const Link link = {};
+#endif
   const u32 warp = threadIdx.x / 32, quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
   const u32 first_run = warp * 4 + member;
   const int first_token = blockIdx.y * TOKENS;
@@ -64,11 +78,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) weight_only_mma(const Argu
   const u8 *codes[STRIPS], *scales[STRIPS], *x[PANELS];
 #pragma unroll
   for (int strip = 0; strip < STRIPS; ++strip) {
-    const u32 row = weight_row(8 * strip + quad);
-    codes[strip] =
-        arguments.codes + u64(row) * ROW_BYTES + (TERNARY ? 0 : first_run * RUN_CODES * 4);
+    const u32 row = weight_row(place, 8 * strip + quad);
+    const Arguments& own = (&arguments)[PAIRED * strip % 2];
+    codes[strip] = own.codes + u64(row) * ROW_BYTES + (TERNARY ? 0 : first_run * RUN_CODES * 4);
     scales[strip] =
-        arguments.group_scales + scale_offset_of_row(row) + scale_offset_of_column(first_run * RUN);
+        own.group_scales + scale_offset_of_row(row) + scale_offset_of_column(first_run * RUN);
   }
 #pragma unroll
   for (int panel = 0; panel < PANELS; ++panel) {
@@ -76,6 +90,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) weight_only_mma(const Argu
     x[panel] = arguments.x + u64(token) * (K * OPERAND_BYTES) +
                (first_run * VECTORS + quad / COLUMNS) * 16;
   }
+  const u8* gains = link.gains + (first_run * VECTORS + quad / COLUMNS) * 16;
 
   const auto inside = [&](int step) {
     return RUNS % STEP ? first_run + step * STEP < RUNS : step < STEPS;
@@ -88,6 +103,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) weight_only_mma(const Argu
       stage.scales[strip] =
           load_scales(scales[strip] + step * int(scale_offset_of_column(STEP * RUN)));
     }
+#if NORM
+#pragma unroll
+    for (int i = 0; i < VECTORS / SPLIT; ++i)
+      stage.gains[i] = load_cached(gains + (step * STEP * VECTORS + i * SPLIT) * 16);
+#endif
   };
   const auto load_tokens = [&](Stage& stage, int step) {
 #pragma unroll
@@ -107,23 +127,39 @@ extern "C" __global__ void __launch_bounds__(THREADS) weight_only_mma(const Argu
       load_weights(stages[step], step);
       if (!BESIDE) load_tokens(stages[step], step);
     }
-  const int slot = threadIdx.x % OUTPUTS, output = row_in_slot(blockIdx.x * OUTPUTS + slot);
-  const Epilogue epilogue(arguments, min(output, N - 1));
+  const int slot = threadIdx.x % OUTPUTS, output = row_in_slot(place.block * OUTPUTS + slot);
+  const Epilogue epilogue(arguments, min(output, place.n() - 1));
+#pragma unroll
+  for (int i = 0; i < AHEAD * STRIPS; ++i)
+    if (const int step = STAGES + i / STRIPS; step < STEPS && inside(step))
+      prefetch(codes[i % STRIPS] + step * STEP * RUN_CODES * 4);
   if (TABLE_BYTES) __syncthreads();  // or ptxas would wait for the centroids before those loads
   const float unit = writer.write();
   if (BESIDE) await_previous_kernel();
+  if (CHAINED && RELEASE == 1) release_next_kernel();
 #pragma unroll
   for (int step = 0; step < STAGES; ++step)
     if (BESIDE && inside(step)) load_tokens(stages[step], step);
   if (TABLE_BYTES) __syncthreads();
+  const auto load_residual = [&](int token) {
+    const u64 at = u64(min(first_token + token, arguments.m - 1)) * N + min(output, N - 1);
+    return load_bits<OUT_TYPE>(link.residual, at);
+  };
+  u32 residual = RESIDUAL ? load_residual(threadIdx.x / OUTPUTS) : 0;
 
   Sum sums[TILES][PANELS][SPLIT][4] = {};
+  float squares[4] = {};
 #pragma unroll 1  // unrolled, ptxas moves the loads down to their uses
   for (int first = 0; first < STEPS; first += STAGES)
 #pragma unroll
     for (int i = 0; i < STAGES; ++i) {
       const int step = first + i;
       if (step >= STEPS) break;
+#if NORM
+#pragma unroll
+      for (int j = 0; j < VECTORS / SPLIT; ++j)
+        stages[i].x[0][j] = gained(stages[i].x[0][j], stages[i].gains[j], squares);
+#endif
       multiply(sums, stages[i]);
       if (inside(step + STAGES)) {
         load_weights(stages[i], step + STAGES);
@@ -133,6 +169,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) weight_only_mma(const Argu
       }
     }
   if (TABLE_BYTES) __syncthreads();
+  if (CHAINED && RELEASE == 2) release_next_kernel();
 
   // A thread holds columns 2·member and 2·member + 1, of rows quad and quad + 8.
 #pragma unroll
@@ -151,21 +188,32 @@ extern "C" __global__ void __launch_bounds__(THREADS) weight_only_mma(const Argu
         if (2 * member < COLUMNS)
           partial[warp][8 * panel + 2 * member + i % 2][16 * tile + i / 2 * 8 + quad] = sum;
       }
+  if (NORM && member == quad / 2)
+    partial[warp][quad % COLUMNS][16 * TILES + quad / COLUMNS] = quad % 2 ? squares[1] : squares[0];
   __syncthreads();
 
   const int row = GATED ? slot / 8 * 16 + slot % 8 : slot;
-  const bool stores = output < N && threadIdx.x / OUTPUTS < THREADS / OUTPUTS;
+  const bool stores = output < place.n() && threadIdx.x / OUTPUTS < THREADS / OUTPUTS;
   const int tokens = stores ? min(TOKENS, arguments.m - first_token) : 0;
 #pragma unroll 1
   for (int token = threadIdx.x / OUTPUTS; token < tokens; token += THREADS / OUTPUTS) {
-    const float token_scale = INTEGER ? arguments.token_scales[first_token + token] : unit;
+    float token_scale = INTEGER ? arguments.token_scales[first_token + token] : unit;
     Sum sum = 0, up_sum = 0;
 #pragma unroll
     for (int from = 0; from < WARPS; ++from) {
       sum += partial[from][token][row];
       if (GATED) up_sum += partial[from][token][row + 8];
     }
-    store_output(arguments.y, u64(first_token + token) * N + output,
-                 epilogue(sum, up_sum, token_scale));
+    if (NORM) {
+      float square = 0;
+#pragma unroll
+      for (int i = 0; i < WARPS * SPLIT; ++i)
+        square += partial[i / SPLIT][token][16 * TILES + i % SPLIT];
+      token_scale *= rsqrtf(square / K + link.eps);
+    }
+    const u64 at = u64(first_token + token) * place.n() + output;
+    const float y = epilogue(sum, up_sum, token_scale);
+    store_output(arguments.y, at, RESIDUAL ? y + element<OUT_TYPE>(residual) : y);
+    if (RESIDUAL && TOKENS > THREADS / OUTPUTS) residual = load_residual(token + THREADS / OUTPUTS);
   }
 }

@@ -37,6 +37,15 @@ def test_it_matches_float64(shape, dtype, device):
     assert not y.numel() or ran.chosen[op.name].name == ("triton" if x.is_cuda else "reference")
 
 
+@pytest.mark.parametrize(("width", "is_normed"), [(128, False), (96, True)])
+def test_halves_turn_as_neighbours_do(width, is_normed, device):
+    x, weight, turns = problem((2, 7, 5, width), torch.float32, device)
+    order = torch.arange(width, device=device).view(2, -1).T.flatten()
+    weights = (weight, weight[order]) if is_normed else (None, None)
+    y = norm_rope(x, weights[0], turns, 1e-5, halves=True)
+    assert error(y[..., order], op.reference(x[..., order], weights[1], turns, 1e-5)) < 1e-6
+
+
 def test_a_repeated_call_reads_its_own_arguments(device):
     for _ in range(3):
         arguments = *problem((2, 5, 3, 64), torch.bfloat16, device), 1e-5

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from narrowlab.numerics import sylvester
-from narrowlab.ops import codebook, self_check, weight_only
+from narrowlab.ops import codebook, projection, self_check, weight_only
+from narrowlab.ops.attention import step
 from narrowlab.ops.dispatch import NotApplicable, Op, trace
 from narrowlab.ops.elementwise import modulation, residual, rope
 from narrowlab.ops.matrix import Matrix
@@ -27,6 +28,10 @@ def examples(x: torch.Tensor) -> dict[str, tuple[Op, *tuple[Any, ...]]]:
     indexed = codebook.CodebookWeight(fp4.codes.flatten(), x[0], x[1, :16].float(), 4, k, k)
     leveled = indexed._replace(centroids=int8.codes[0, :16], step=int8.scales[:1])
     turns = torch.view_as_complex(heads[:, :, 0].float().unflatten(-1, (-1, 2)))
+    cache, new = x.view(2, 2, -1, 64), x[:2, :256].reshape(2, 1, 4, 64)
+    extent = x.new_zeros(4, 4, dtype=torch.int32)
+    past = step.Past(cache.clone(), cache.flip(0), extent[0, :2], extent[1, :1] + 99, extent[2:])
+    token = new, new[:, :, :2], new[:, :, 2:], turns[:, None, :2].flatten(2)
     return {
         "rotate and quantize": (quantize_tokens, x, "int8", 256),
         "producer": (produce, x, Operands(), Spec("layer", 1e-5, "e4m3", 1, None, dtype)),
@@ -50,6 +55,8 @@ def examples(x: torch.Tensor) -> dict[str, tuple[Op, *tuple[Any, ...]]]:
         "six-way modulation": (modulation.op, x.view(-1, 2, k), x[:2], dtype),
         "gated residual": (residual.op, x[None], x[None], x[0], x[None], 1e-5),
         "norm and RoPE": (rope.op, heads, x[0, :32], turns, 1e-5),
+        "joined projections": (projection.op, few, [(w4, None)] * 2, x[0], 1e-5, "swiglu", None),
+        "attention step": (step.op, *token, past, step.Heads(0.125)),
     }
 
 

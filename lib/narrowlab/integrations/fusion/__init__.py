@@ -1,4 +1,4 @@
-"""Turning the blocks of known models into ones that run on our producers."""
+"""Turning the blocks of known models into ones that run on our kernels."""
 
 import warnings
 from collections import defaultdict
@@ -9,7 +9,7 @@ from typing import TypeVar
 from torch import nn
 
 from narrowlab.convert.planning import expect_module
-from narrowlab.integrations.fusion.block import FusedBlock
+from narrowlab.integrations.fusion.block import Fused
 from narrowlab.nn.dense import is_linear, swap_class
 from narrowlab.results.wording import few
 
@@ -17,13 +17,20 @@ __all__ = ["fusable_blocks", "fuse"]
 
 Model = TypeVar("Model", bound=nn.Module)
 
-# Each of diffusers' blocks, with the module here that has a `FusedBlock` of the same name.
-FUSED_BLOCKS = {"ZImageTransformerBlock": "zimage"}
+# Each class of diffusers or transformers, with the module here that has a `Fused` one of its name.
+FUSED_BLOCKS = {
+    "ZImageTransformerBlock": "zimage",
+    "LlamaForCausalLM": "llama",
+    "MistralForCausalLM": "mistral",
+    "Qwen2ForCausalLM": "qwen2",
+    "Qwen3ForCausalLM": "qwen3",
+}
 
 
 def fuse(model: Model) -> Model:
     """Make the known blocks of `model` run fused, in place, and return it.
 
+    A language model is one block, and it is its `generate` that becomes fast.
     Weights and their names stay as they are, so this goes before or after `quantize` and `load`.
     Any other block is left alone, and listed in a warning.
     """
@@ -31,11 +38,11 @@ def fuse(model: Model) -> Model:
     blocks, left = dict(_blocks(model, "")), defaultdict(list)
     if not blocks:
         raise ValueError(
-            f"{type(model).__name__} has no blocks to fuse; it knows {few(FUSED_BLOCKS)}"
+            f"{type(model).__name__} has no blocks to fuse; it knows {', '.join(FUSED_BLOCKS)}"
         )
     for name, block in blocks.items():
         if reason := _why_not(block):
-            left[reason].append(name or "the block")
+            left[reason].append(name or type(block).__name__)
         elif kind := _fused_class(block):
             swap_class(block, kind)
     if left:
@@ -61,7 +68,7 @@ def _blocks(
             yield from _blocks(child, f"{path}.{name}".lstrip("."), type(module) is nn.ModuleList)
 
 
-def _fused_class(block: nn.Module) -> type[FusedBlock] | None:
+def _fused_class(block: nn.Module) -> type[Fused] | None:
     """None for a subclass too, whose forward may be anything."""
     name = type(block).__name__
     if name not in FUSED_BLOCKS:

@@ -10,14 +10,19 @@ from torch import Tensor, nn
 from narrowlab.ops.dispatch import FallbackWarning
 
 
-class FusedBlock(nn.Module):
-    """Its sibling base is a model's own block, whose forward runs where fusing would be wrong."""
+class Fused(nn.Module):
+    """Its sibling base is a library's own class, whose code runs where fusing would be wrong."""
 
     @staticmethod
     def why_not(block: Any) -> str | None:
         """What `block` would stop doing if it ran fused. Asked again on every call."""
         raise NotImplementedError
 
+    def extra_repr(self) -> str:
+        return "fused"
+
+
+class FusedBlock(Fused):
     def fused_forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
@@ -31,9 +36,6 @@ class FusedBlock(nn.Module):
             return self.fused_forward(*args, **kwargs)
         _warn(reason)
         return super().forward(*args, **kwargs)
-
-    def extra_repr(self) -> str:
-        return "fused"
 
 
 @torch.compiler.assume_constant_result  # so that the compiler calls it while it traces

@@ -7,12 +7,23 @@
 from collections.abc import Callable
 from typing import Any
 
-from narrowlab.ops.decoding.product import Coded, Decoder, Product, launch
+from narrowlab.ops.decoding.product import Chain, Coded, Decoder, Product, launch
 from narrowlab.ops.decoding.streamed import streamed
 from narrowlab.ops.decoding.tiled import tiled
 from narrowlab.runtime.builder import PlanBuilder
 
-__all__ = ["MANY", "Coded", "Decoder", "Product", "few", "launch", "planner", "streamed", "tiled"]
+__all__ = [
+    "MANY",
+    "Chain",
+    "Coded",
+    "Decoder",
+    "Product",
+    "few",
+    "launch",
+    "planner",
+    "streamed",
+    "tiled",
+]
 
 MANY = 512  # beyond these tokens, an op may decode its whole weight first
 

@@ -22,7 +22,7 @@ PREPARE_TOKENS = ("producers", "codebook_rotate")
 class Decoder(NamedTuple):
     """Which of `csrc/decoder_*.cuh` reads a weight, and its constants."""
 
-    name: Literal["nvfp4", "int4", "int8", "codebook", "packed"]
+    name: Literal["nvfp4", "int4", "int8", "codebook", "packed", "dense"]
     bits: int
     k: int
     is_integer: bool = False  # it gives int8, and else 16-bit floats
@@ -33,7 +33,7 @@ class Decoder(NamedTuple):
     @property
     def run(self) -> int:
         """The columns that a thread loads at once."""
-        return 16 if self.bits == 8 else 32
+        return 128 // self.bits if self.bits >= 8 else 32
 
     @property
     def table_bytes(self) -> int:
@@ -55,6 +55,15 @@ class Coded(NamedTuple):
     scale: Tensor | None = None
 
 
+class Chain(NamedTuple):
+    """What `csrc/weight_only_chain.cuh` adds to a streamed product."""
+
+    joined: tuple["Product", ...] = ()  # of the same tokens and decoder; if gated, the up rows
+    gains: Tensor | None = None  # of an RMSNorm
+    residual: Tensor | None = None
+    eps: float = 0.0
+
+
 class Product(NamedTuple):
     """y = act(x·weightᵀ + bias). With no `x`, y is the decoded weight."""
 
@@ -64,6 +73,11 @@ class Product(NamedTuple):
     bias: Tensor | None = None
     activation: str | None = None
     token_scales: Tensor | None = None  # of int8 tokens
+    chain: Chain | None = None
+
+    @property
+    def parts(self) -> tuple["Product", ...]:
+        return self, *(self.chain.joined if self.chain else ())
 
     @property
     def is_gated(self) -> bool:
@@ -91,30 +105,42 @@ def launch(
     box_rows: int = 0,  # if the copy engine brings x
     **tuning: Any,
 ) -> None:
-    y, x, (decoder, *stored), bias, activation, token_scales = product
-    given: list[Any] = [x, token_scales, *stored, bias]
-    given = [one if one is None or one.is_dense else plan.dense(one) for one in given]
-    m, n = (0, y.shape[0]) if x is None else y.shape
-    dtypes = [one if one is None else one.dtype for one in (y, product.weight.row_scales, bias)]
+    y, x, weight, bias, activation, _, chain = product
+    before, m = len(plan.steps), 0 if x is None else y.shape[0]
+    given, fields, widths = list[Any](), "", list[int]()
+    for part in product.parts:
+        tensors: list[Any] = [part.x, part.token_scales, *part.weight[1:], part.bias]
+        given += [one if one is None or one.is_dense else plan.dense(one) for one in tensors]
+        given += part.y, m
+        fields += FIELDS
+        widths.append(part.y.shape[0 if x is None else 1])
     # Off Hopper a self-check comes between them in the first call, which would build two kernels.
     is_beside = plan.target.capability == HOPPER and follows_tokens(plan)
-    problem = decoder, n, activation, is_beside, *dtypes
-    shape = "T" * bool(box_rows) + FIELDS, threads, shared_bytes, m > 0
+    if chain:
+        given += plan.dense(chain[1:])
+        fields += "PPf"
+        is_beside = is_beside or (len(plan.steps) == before == 0)  # no copy makes its weights
+    options = bool(chain), *[one is not None for one in (chain or Chain())[1:3]], is_beside
+    dtypes = [one if one is None else one.dtype for one in (y, weight.row_scales, bias)]
+    problem = weight.decoder, tuple(widths), activation, options, *dtypes
+    shape = "T" * bool(box_rows) + fields, threads, shared_bytes, m > 0
     kernel = _kernel(plan.target, name, problem, shape, **tuning)
-    plan.launch(kernel, grid, *([TensorMap(given[0], box_rows)] if box_rows else []), *given, y, m)
+    plan.launch(kernel, grid, *([TensorMap(given[0], box_rows)] if box_rows else []), *given)
 
 
 @cache
 def _kernel(
     target: Target, name: str, problem: tuple[Any, ...], shape: tuple[Any, ...], **tuning: Any
 ) -> Kernel:
-    (decoder, n, activation, is_beside, *dtypes), (fields, threads, *rest) = problem, shape
+    (decoder, widths, activation, options, *dtypes), (fields, threads, *rest) = problem, shape
     types = dict(zip(("OUT_TYPE", "SCALE_TYPE", "BIAS_TYPE"), map(type_name, dtypes), strict=True))
     defines = {
-        "N": n,
+        "N": widths[0],
+        "WEIGHTS": len(widths),
+        "WIDTHS": ",".join(map(str, widths)),
         "ACTIVATION": (activation or "none").upper(),
-        "BESIDE": is_beside,
         "BF16": dtypes[0] != torch.float16,
     }
+    defines |= dict(zip(("CHAINED", "NORM", "RESIDUAL", "BESIDE"), options, strict=True))
     defines |= decoder.defines() | types | {key.upper(): value for key, value in tuning.items()}
     return cuda_kernel(target, f"weight_only_{name}", fields, threads, defines, *rest)

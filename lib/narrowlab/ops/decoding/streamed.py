@@ -16,6 +16,8 @@ class Share(NamedTuple):
     strips: int  # of eight rows
     warps: int  # that split K
     depth: int  # the steps that each keeps in flight
+    ahead: int = 0  # further steps, fetched into L2 while the kernel before runs
+    release: int = 1
 
 
 def streamed(plan: PlanBuilder, product: Product) -> None:
@@ -23,11 +25,12 @@ def streamed(plan: PlanBuilder, product: Product) -> None:
     m, decoder = product.y.shape[0], product.weight.decoder
     require(m <= MOST_TOKENS, f"takes at most {MOST_TOKENS} tokens")
     tokens = min(max(next_power_of_two(m), 8 if decoder.table_bytes else 2), 32)
-    all_strips = ceil_div(slots(product), 8) * (2 if product.is_gated else 1)
-    choose = _with_table if decoder.table_bytes else _plain
-    share = choose(decoder, tokens, all_strips, plan.target.multiprocessors)
+    strips = [ceil_div(slots(part), 8) for part in product.parts]
+    strips = [2 * strips[0]] if product.is_gated else strips
+    choose = _with_table if decoder.table_bytes else _chained if product.chain else _plain
+    share = choose(decoder, tokens, sum(strips), plan.target.multiprocessors)
     sums = share.warps * max(tokens, 8) * (16 * ceil_div(share.strips, 2) + 4)
-    grid = ceil_div(all_strips, share.strips), ceil_div(m, tokens)
+    grid = sum(ceil_div(count, share.strips) for count in strips), ceil_div(m, tokens)
     room = max(4 * sums, decoder.table_bytes)
     launch(plan, "mma", product, grid, 32 * share.warps, room, tokens=tokens, **share._asdict())
 
@@ -56,6 +59,12 @@ def _plain(decoder: Decoder, tokens: int, all_strips: int, sms: int) -> Share:
     return Share(
         2 * tiles, warps_for(8, ceil_div(all_tiles, tiles), 4, 8), 2 if tokens <= 16 else 1
     )
+
+
+def _chained(decoder: Decoder, tokens: int, all_strips: int, sms: int) -> Share:
+    if decoder.name == "dense":
+        return _plain(decoder._replace(bits=8, k=2 * decoder.k), min(tokens, 4), all_strips, sms)
+    return _plain(decoder, tokens, all_strips, sms)
 
 
 def _with_table(decoder: Decoder, tokens: int, all_strips: int, sms: int) -> Share:

@@ -11,27 +11,38 @@ from narrowlab.ops.entry import Entry
 from narrowlab.runtime.builder import PlanBuilder
 
 
-def reference(x: Tensor, weight: Tensor, turns: Tensor, eps: float) -> Tensor:
-    """RMSNorm each head of (B, S, H, D) `x`, then turn its neighbouring channels in pairs.
+def reference(
+    x: Tensor, weight: Tensor | None, turns: Tensor, eps: float, halves: bool = False
+) -> Tensor:
+    """RMSNorm each head of (B, S, H, D) `x`, then turn its channels in pairs.
 
-    `weight` is (D,), and `turns` is (B, S, D/2) complex64. All in fp32, rounded once at the end.
+    A pair is two neighbours or, with `halves`, one channel of each half. `weight` is (D,), or None
+    for no norm, and `turns` is (B, S, D/2) complex64. All in fp32, rounded once at the end.
     """
-    normed = functional.rms_norm(x.float(), x.shape[-1:], weight.float(), eps)
-    pairs = torch.view_as_complex(normed.contiguous().unflatten(-1, (-1, 2)))
-    return torch.view_as_real(pairs * turns.unsqueeze(2)).flatten(3).to(x.dtype)
+    normed = x.float()
+    if weight is not None:
+        normed = functional.rms_norm(normed, x.shape[-1:], weight.float(), eps)
+    pairs = normed.unflatten(-1, (2, -1)).mT if halves else normed.unflatten(-1, (-1, 2))
+    turned = torch.view_as_real(torch.complex(*pairs.unbind(-1)) * turns.unsqueeze(2))
+    return (turned.mT if halves else turned).flatten(3).to(x.dtype)
 
 
-def norm_rope(x: Tensor, weight: Tensor, turns: Tensor, eps: float) -> Tensor:
-    return _entry(x, weight, turns.resolve_conj(), eps)  # a kernel would not see the flag
+def norm_rope(
+    x: Tensor, weight: Tensor | None, turns: Tensor, eps: float, halves: bool = False
+) -> Tensor:
+    return _entry(x, weight, turns.resolve_conj(), eps, halves)  # a kernel would not see the flag
 
 
-def _plan(plan: PlanBuilder, x: Tensor, weight: Tensor, turns: Tensor, eps: float) -> Tensor:
+def _plan(
+    plan: PlanBuilder, x: Tensor, weight: Tensor | None, turns: Tensor, eps: float, halves: bool
+) -> Tensor:
     batch, tokens, _, width = x.shape
     if width % 2:
         raise ValueError(f"a head's width must be even, not {width}")
-    expect("weight", weight, (width,), weight.dtype)
+    if weight is not None:
+        expect("weight", weight, (width,), weight.dtype)
     expect("turns", turns, (batch, tokens, width // 2), torch.complex64)
-    return op.plan(plan, x, weight, turns, eps)
+    return op.plan(plan, x, weight, turns, eps, halves)
 
 
 op = Op(

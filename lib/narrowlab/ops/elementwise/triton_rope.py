@@ -13,14 +13,21 @@ TILE = 4096  # values a program
 
 
 def norm_rope(
-    plan: PlanBuilder, y: Tensor, x: Tensor, weight: Tensor, turns: Tensor, eps: float
+    plan: PlanBuilder,
+    y: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    turns: Tensor,
+    eps: float,
+    halves: bool = False,
 ) -> None:
     batch, tokens, heads, width = x.shape
     lanes = next_power_of_two(width)
     rows = min(next_power_of_two(heads), max(1, TILE // lanes))
     grid = batch * tokens, ceil_div(heads, rows)
     values = x, weight, plan.dense(turns).view(torch.float32), y, float(eps)
-    launch(plan, _norm_rope, grid, values, {"H": heads, "D": width, "ROWS": rows, "LANES": lanes})
+    sizes = {"H": heads, "D": width, "ROWS": rows, "LANES": lanes}
+    launch(plan, _norm_rope, grid, values, sizes | {"HALVES": halves})
 
 
 @triton.jit
@@ -34,17 +41,28 @@ def _norm_rope(
     D: tl.constexpr,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
+    HALVES: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     lane = tl.arange(0, LANES)[None, :]
-    at, live = token * (H * D) + (head * D + lane), (head < H) & (lane < D)
+    channel, within = lane, lane < D
+    if HALVES:  # each half has half of the lanes
+        channel = lane // (LANES // 2) * (D // 2) + lane % (LANES // 2)
+        within = lane % (LANES // 2) < D // 2
+    at, live = token * (H * D) + (head * D + channel), (head < H) & within
     x = tl.load(x_ptr + at, live, 0.0).to(tl.float32)
-    weight = tl.load(weight_ptr + lane, lane < D, 0.0).to(tl.float32)
     turns = tl.load(turns_ptr + token * D + lane, lane < D, 0.0)
 
-    normed = x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / D + eps) * weight
-    real, imaginary = normed.reshape(ROWS, LANES // 2, 2).split()
+    if weight_ptr is not None:
+        weight = tl.load(weight_ptr + channel, within, 0.0).to(tl.float32)
+        x = x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / D + eps) * weight
+    if HALVES:
+        real, imaginary = x.reshape(ROWS, 2, LANES // 2).permute(0, 2, 1).split()
+    else:
+        real, imaginary = x.reshape(ROWS, LANES // 2, 2).split()
     cos, sin = turns.reshape(1, LANES // 2, 2).split()
     turned = tl.join(real * cos - imaginary * sin, real * sin + imaginary * cos)
+    if HALVES:
+        turned = turned.permute(0, 2, 1)
     tl.store(y_ptr + at, turned.reshape(ROWS, LANES), live)

@@ -36,7 +36,12 @@ def quantize_tokens(
 
 
 def produce(
-    plan: PlanBuilder, out: list[Tensor], x: Tensor, operands: Operands, spec: Spec
+    plan: PlanBuilder,
+    out: list[Tensor],
+    x: Tensor,
+    operands: Operands,
+    spec: Spec,
+    leads: bool = False,
 ) -> None:
     rows, d = x.shape
     x = _readable(plan, x)
@@ -50,7 +55,7 @@ def produce(
     dtypes = [one if one is None else one.dtype for one in vectors]
     kind = spec.source, spec.type, spec.rotation, spec.row_scale is not None, spec.dtype
     early = _is_early(plan.target, rows, d, max(scales, shifts))
-    kernel = _kernel(plan.target, d, *kind, early, False, *sharing, *dtypes)
+    kernel = _kernel(plan.target, d, *kind, early, leads, *sharing, *dtypes)
     grid = rows + -rows % 128 if spec.type == "nvfp4" else rows, 1
     sizes = _rows(x)[1], _rows(up)[1], scale_stride, rows // scales, shift_stride, rows // shifts
     pointers = x, *given, *[*out, None, None][:3]

@@ -1,0 +1,72 @@
+"""A language model's arithmetic. For a few tokens on a GPU, a layer is five launches."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from narrowlab.nn.projection import Norm, project
+from narrowlab.ops.attention.step import Heads, Past
+from narrowlab.ops.elementwise.rope import norm_rope
+
+# Given a layer's q, k and v as (B, S, heads, D), then the turns, its `Past` and its `Heads`.
+Attend = Callable[..., Tensor]
+
+
+def next_logits(model: Any, x: Tensor, turns: Tensor, pasts: list[Past], attend: Attend) -> Tensor:
+    """(B, vocabulary), after the last of the (B, S, width) embedded tokens `x`."""
+    batch, count, _ = x.shape
+    x = x.flatten(0, 1)
+    for layer, past in zip(model.model.layers, pasts, strict=False):
+        own, mlp = layer.self_attn, layer.mlp
+        qkv = project(x, own.q_proj, own.k_proj, own.v_proj, norm=_norm(layer.input_layernorm))
+        qkv = [part.view(batch, count, -1, own.head_dim) for part in qkv]
+        mixed = attend(*qkv, turns, past, model.heads(own))
+        (x,) = project(mixed.reshape(batch * count, -1), own.o_proj, residual=x)
+        norm = _norm(layer.post_attention_layernorm)
+        (hidden,) = project(x, mlp.gate_proj, mlp.up_proj, norm=norm, is_gated=True)
+        (x,) = project(hidden, mlp.down_proj, residual=x)
+    return project(x[count - 1 :: count], model.lm_head, norm=_norm(model.model.norm))[0]
+
+
+def turns_at(model: Any, positions: Tensor) -> Tensor:
+    """(B, S, D/2) complex, from the model's own module, so with any scaling that it has."""
+    cos, sin = model.model.rotary_emb(positions.new_empty(0, dtype=torch.float32), positions)
+    return torch.complex(cos.chunk(2, 2)[0], sin.chunk(2, 2)[0])
+
+
+class PromptAttention:
+    """An `Attend` for the first tokens, of which all but the `seen` are padding."""
+
+    def __init__(self, seen: Tensor | None) -> None:
+        self.seen, self.masks = seen, dict[int | None, Tensor | None]()
+
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, turns: Tensor, past: Past, heads: Heads
+    ) -> Tensor:
+        count = q.shape[1]
+        q, k, v = (one.transpose(1, 2) for one in (*heads.turned(q, k, turns, norm_rope), v))
+        past.keys.narrow(2, 0, count).copy_(k)
+        past.values.narrow(2, 0, count).copy_(v)
+        if heads.window not in self.masks:
+            self.masks[heads.window] = self._mask(count, heads.window or count, q.device)
+        if (mask := self.masks[heads.window]) is not None:  # the fast kernels take no groups then
+            k, v = (one.repeat_interleave(q.shape[1] // one.shape[1], 1) for one in (k, v))
+        return functional.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=mask is None, scale=heads.scale, enable_gqa=mask is None
+        ).transpose(1, 2)
+
+    def _mask(self, count: int, window: int, device: torch.device) -> Tensor | None:
+        """None if it is merely causal. Padding sees itself, so that no row is empty."""
+        if self.seen is None and count <= window:
+            return None
+        mask = torch.ones(count, count, dtype=torch.bool, device=device).tril_().triu_(1 - window)
+        if self.seen is None:
+            return mask
+        return mask & self.seen[:, None, None] | torch.eye(count, dtype=torch.bool, device=device)
+
+
+def _norm(module: Any) -> Norm:
+    return Norm(module.weight, module.variance_epsilon)

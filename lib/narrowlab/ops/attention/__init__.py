@@ -1,0 +1,1 @@
+"""Attention. `step` serves one new token of each sequence, over a cache."""

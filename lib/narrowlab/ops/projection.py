@@ -1,0 +1,116 @@
+"""A few tokens through an RMSNorm and one or more weights, then an activation or a residual.
+
+Its kernel is a link of a chain (`csrc/weight_only_chain.cuh`), and reads the weights and the gains
+while the launch before it runs.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from narrowlab.ops import weight_only
+from narrowlab.ops.arguments import FLOATS, expect, expect_rows
+from narrowlab.ops.decoding import Chain, Coded, Decoder, Product, streamed
+from narrowlab.ops.dispatch import Impl, Op, require
+from narrowlab.ops.entry import Entry
+from narrowlab.ops.quantize import cuda as producers
+from narrowlab.ops.quantize.spec import Operands, Spec
+from narrowlab.ops.weight_only.public import checked
+from narrowlab.ops.weight_only.reference import GATED, PackedWeight, activate, dequantize
+from narrowlab.runtime.builder import PlanBuilder
+
+Layer = tuple[PackedWeight | Tensor, Tensor | None]  # a weight and its bias
+MOST_NORMED = 4  # tokens. Beyond them, every block's own pass over x costs more than a launch
+
+
+def reference(
+    x: Tensor,
+    layers: Sequence[Layer],
+    gains: Tensor | None,
+    eps: float,
+    activation: str | None,
+    residual: Tensor | None,
+) -> list[Tensor]:
+    """RMSNorm(x)·Wᵀ + bias for each layer, in fp32, rounded once to the dtype of (M, K) `x`.
+
+    Without `gains` there is no norm. A gated `activation` makes one result of two layers, the gate
+    first. A `residual` is added to the only result.
+    """
+    tokens, results = x.float(), []
+    if gains is not None:
+        tokens = functional.rms_norm(tokens, gains.shape, gains.float(), eps)
+    for weight, bias in layers:
+        values = dequantize(weight, torch.float32) if isinstance(weight, PackedWeight) else weight
+        results.append(tokens @ values.float().T + (0 if bias is None else bias))
+    if activation:
+        results = [activate(torch.cat(results, 1), activation)]
+    return [(y if residual is None else y + residual).to(x.dtype) for y in results]
+
+
+def _empty(plan: PlanBuilder, x: Tensor, layers: Sequence[Layer], *rest: Any) -> list[Tensor]:
+    given = layers[:1] if rest[2] else layers
+    return [plan.empty((x.shape[0], weight.shape[0]), x.dtype) for weight, _ in given]
+
+
+def _product(plan: PlanBuilder, y: Tensor, x: Tensor, layer: Layer) -> Product:
+    weight, bias = layer
+    if isinstance(weight, PackedWeight):
+        return weight_only.cuda.product(plan, y, x, weight, bias)
+    return Product(y, x, Coded(Decoder("dense", 16, weight.shape[1]), weight), bias)
+
+
+def _chained(
+    plan: PlanBuilder,
+    out: list[Tensor],
+    x: Tensor,
+    layers: Sequence[Layer],
+    gains: Tensor | None,
+    eps: float,
+    activation: str | None,
+    residual: Tensor | None,
+) -> None:
+    # The kernel rounds x·gains before it divides, which is too far for the range of fp16.
+    if gains is not None and (x.shape[0] > MOST_NORMED or x.dtype != torch.bfloat16):
+        normed, spec = plan.empty(x.shape, x.dtype), Spec("rms", eps, None, 1, None, x.dtype)
+        producers.produce(plan, [normed], x, Operands(weight=gains), spec, leads=True)
+        x, gains = normed, None
+    first, *others = (_product(plan, out[i % len(out)], x, one) for i, one in enumerate(layers))
+    for other in others:
+        require(other.weight.decoder == first.weight.decoder, "needs weights of one format")
+        require((other.bias is None) == (first.bias is None), "needs a bias for all or for none")
+    chain = Chain(tuple(others), plan.cast(gains, x.dtype), residual, eps)
+    streamed(plan, first._replace(activation=activation, chain=chain))
+
+
+def _plan(
+    plan: PlanBuilder,
+    x: Tensor,
+    layers: Sequence[Layer],
+    gains: Tensor | None,
+    eps: float,
+    activation: str | None,
+    residual: Tensor | None,
+    impl: str,
+) -> list[Tensor]:
+    (m, k), widths = x.shape, [weight.shape[0] for weight, _ in layers]
+    for (weight, bias), n in zip(layers, widths, strict=True):
+        if isinstance(weight, PackedWeight):
+            expect_rows("this weight", x, checked(*weight).shape[1])
+        else:
+            expect("weight", weight, (n, k), x.dtype)
+        if bias is not None:
+            expect("bias", bias, (n,), x.dtype)
+    if gains is not None:
+        expect("gains", gains, (k,), *FLOATS)
+    if activation and (activation not in GATED or widths != 2 * widths[:1]):
+        raise ValueError(f"{activation} must be gated, and needs two layers of one width")
+    if residual is not None:
+        expect("residual", residual, (m, *widths), x.dtype)
+    return op.plan(plan, x, layers, gains, eps, activation, residual, impl=impl)
+
+
+op = Op("projection", reference, _empty, Impl("mma", _chained), sample=lambda *given: given)
+project = Entry("projection", _plan)
