@@ -38,6 +38,10 @@ __device__ inline u32 pair_fma(u32 a, u32 b, u32 c) {
 // sm_80 has no bf16 multiply. Adding −0 changes nothing.
 __device__ inline u32 pair_mul(u32 a, u32 b) { return pair_fma(a, b, 0x80008000u); }
 
+__device__ inline u32 pair_add(u32 a, u32 b) {
+  return pair_fma(a, BF16 ? 0x3F803F80u : 0x3C003C00u, b);
+}
+
 // One half of a pair, in both. As the operand of a multiply, this costs no instruction.
 __device__ inline u32 twice(u32 pair, bool high) {
   u16 halves[2];

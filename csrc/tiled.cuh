@@ -3,7 +3,7 @@
 // Defined by the host: TOKENS, TEAM_WARPS, REPEATS, TEAMS, SPLIT, SHARE, CHUNK, RING,
 // STAGE_COLUMNS, STAGES and ROOM (in bytes). `Tiling` in ops/decoding/tiling.py describes them.
 #pragma once
-#include "weight_only.cuh"
+#include "weight_only_chain.cuh"
 
 constexpr int MULTIPLIERS = TEAMS * TEAM_WARPS, TEAM_THREADS = 32 * TEAM_WARPS;
 constexpr int PARTS = TEAMS * SPLIT, CLUSTER = SPLIT * SHARE;  // of K; in blocks

@@ -9,6 +9,9 @@ static_assert(CLUSTER == 1 && STAGES == RING && STAGE_COLUMNS == CHUNK);
 
 struct TiledArguments {
   Arguments rest;
+#if CHAINED
+  u8 more[sizeof(Operands) - sizeof(Arguments)];
+#endif
 };
 
 struct Tokens {

@@ -49,6 +49,12 @@ struct Outbox {
     const u32 output = first_output + (4 * repeat + lane % 4) * 2 * STRIPS;
     if (!TRANSPOSES || token >= arguments.m || output >= N) return;
     u16* to = static_cast<u16*>(arguments.y) + u64(token) * N + output;
+    if (RESIDUAL) {
+      static_assert(!RESIDUAL || (TRANSPOSES && !GATED), "a residual is read as whole vectors");
+      const u16* from = static_cast<const u16*>(link_of(arguments).residual);
+      const uint2 added = __ldg(reinterpret_cast<const uint2*>(from + u64(token) * N + output));
+      pairs[0] = pair_add(pairs[0], added.x), pairs[1] = pair_add(pairs[1], added.y);
+    }
     if (GATED) *reinterpret_cast<u32*>(to) = pairs[0];
     else *reinterpret_cast<uint2*>(to) = {pairs[0], pairs[1]};
   }

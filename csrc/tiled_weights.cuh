@@ -16,7 +16,11 @@ struct Weights {
 
   // Beyond the matrix, any valid one.
   __device__ u32 weight_row(u32 row) const {
-    return min(first_output + output_in(row), N - 1u) + (GATED ? row / 8 % 2 * N : 0);
+    return min(first_output + output_in(row), N - 1u) + (GATED && !PAIRED ? row / 8 % 2 * N : 0);
+  }
+
+  __device__ static const Arguments& owner(const Arguments& first, u32 row) {
+    return (&first)[PAIRED ? row / 8 % 2 : 0];
   }
 
   __device__ Weights(const Arguments& arguments, const Tile& tile, u32 warp)
@@ -25,11 +29,12 @@ struct Weights {
     const u32 lane = threadIdx.x % 32, chunk = chunk_in(0, team);
 #pragma unroll
     for (int i = 0; i < WARP_ROWS * LANES / 32; ++i)
-      codes[i] = arguments.codes + u64(weight_row((32 * i + lane) / LANES)) * ROW_BYTES +
+      codes[i] = owner(arguments, (32 * i + lane) / LANES).codes +
+                 u64(weight_row((32 * i + lane) / LANES)) * ROW_BYTES +
                  (TERNARY ? 0 : chunk * CHUNK_BYTES + lane % LANES * PIECE);
 #pragma unroll
     for (int i = 0; i < SCALE_COPIES; ++i)
-      scales[i] = arguments.group_scales +
+      scales[i] = owner(arguments, (32 * i + lane) / SCALE_WORDS).group_scales +
                   scale_offset_of_row(weight_row((32 * i + lane) / SCALE_WORDS)) +
                   scale_offset_of_column(chunk * CHUNK + lane % SCALE_WORDS * SPAN);
     const Slot& slot = shared().rings[warp][0];

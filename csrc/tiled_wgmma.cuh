@@ -17,6 +17,9 @@ static_assert(REGISTERS < 256 && SHARE <= 2);
 struct TiledArguments {
   TensorMap x;
   Arguments rest;
+#if CHAINED
+  u8 more[sizeof(Operands) - sizeof(Arguments)];
+#endif
 };
 
 #define SPELL(...) #__VA_ARGS__
@@ -70,6 +73,7 @@ __device__ inline void fetch_tokens(const TiledArguments& arguments, u32 team) {
   Stage stage{team};
   Tile tile;
   await_previous_kernel();
+  if (CHAINED) release_next_kernel();
   do {
 #pragma unroll 1
     for (int turn = 0; turn < TURNS; ++turn)

@@ -1,4 +1,5 @@
-// What weight_only_mma.cu takes on as a link in a chain of kernels, such as a language model's step.
+// What a product takes on as a link in a chain of kernels, such as a language model's step. The
+// tiled kernel has no NORM, and joins only PAIRED weights.
 //
 // Defined by the host: CHAINED, WIDTHS (the outputs of each of the WEIGHTS), NORM and RESIDUAL.
 // - A CHAINED kernel asks for its weights, waits for the kernel before, and then lets the next one
@@ -20,6 +21,11 @@ struct Operands {
   Arguments weights[WEIGHTS];
   Link link;
 };
+
+// Of the first `Arguments` of some `Operands`.
+__device__ inline Link link_of(const Arguments& first) {
+  return CHAINED ? reinterpret_cast<const Operands&>(first).link : Link{};
+}
 
 // Which weight a block of OUTPUTS outputs serves, and which of that weight's blocks it is.
 template <int OUTPUTS>

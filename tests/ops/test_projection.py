@@ -1,4 +1,4 @@
-"""The streamed kernel as a link of a chain: joined weights, the norm and the residual."""
+"""A product as a link of a chain: joined weights, the norm and the residual."""
 
 import pytest
 import torch
@@ -15,7 +15,7 @@ K = 1152  # which leaves the last step of the warps unfilled
 KINDS = {
     "joined": {"widths": (200, 37, 136), "norm": True, "bias": True},
     "gated": {"widths": (203, 203), "norm": True, "bias": True, "activation": "swiglu"},
-    "residual": {"widths": (141,), "residual": True},
+    "residual": {"widths": (140,), "residual": True},
 }
 
 
@@ -52,22 +52,26 @@ def in_float64(x, layers, gains, eps, activation, residual):
         *[(format, 1, BF16) for format in ("dense", "w4a16", "int4g128", "w8a16")],
         *[("dense", 3, BF16), ("w4a16", 4, BF16), ("w8a16", 2, BF16), ("int4g32", 2, FP16)],
         *[("dense", 16, FP16), ("w4a16", 7, BF16), ("int4g128", 13, BF16)],
+        *[("w4a16", 17, BF16), ("int4g128", 40, FP16), ("w8a16", 300, BF16)],
     ],
 )
 def test_it_matches_float64(kind, format, m, dtype, device):
     arguments = problem(format, m, dtype, device, **KINDS[kind])
-    results = project.run((*arguments, "mma" if device.type == "cuda" else "reference"))
+    impl = "reference" if device.type == "cpu" else "mma" if m <= 16 else "tiled"
+    results = project.run((*arguments, impl))
     for y, expected in zip(results, in_float64(*arguments), strict=True):
         assert y.dtype == dtype and y.shape == expected.shape
         assert max(map(error, y, expected)) < torch.finfo(dtype).eps * 1.5
 
 
 @pytest.mark.gpu
-def test_weights_of_two_formats_are_not_joined():
-    x, layers, *rest = problem("w4a16", 1, BF16, "cuda", (32,))
-    other = problem("w8a16", 1, BF16, "cuda", (32,))[1]
+def test_weights_of_two_formats_take_a_launch_each_and_cannot_be_gated():
+    x, layers, *norm, _, _ = problem("w4a16", 1, BF16, "cuda", (64,), norm=True)
+    given = x, layers + problem("dense", 1, BF16, "cuda", (64,))[1], *norm
+    results = project.run((*given, None, None, "mma"))
+    assert max(map(error, results, in_float64(*given, None, None))) < 2**-7
     with pytest.raises(NotApplicable, match="one format"):
-        project.run((x, layers + other, *rest, "mma"))
+        project.run((*given, "swiglu", None, "mma"))
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,6 @@ from narrowlab.ops.dispatch import NotApplicable
 from narrowlab.ops.quantize.public import adaln, swiglu
 from narrowlab.runtime.target import target_of
 
-MOST_TOKENS = 16  # of one launch; more are worth each layer's tiled kernel
-
 
 class Norm(NamedTuple):
     """An RMSNorm."""
@@ -31,15 +29,14 @@ def project(
 ) -> list[Tensor]:
     """Each layer's result for norm(x), which is (M, K). If `is_gated`, silu(first)·second.
 
-    For a few tokens and layers of one kind, dense or weight-only, that is one launch, which passes
-    their hooks by. Otherwise each layer is called.
+    On a GPU, dense and weight-only layers go through one op, which passes their hooks by. For a few
+    tokens that is one launch. Other layers are called.
     """
-    if x.shape[0] <= MOST_TOKENS and target_of(x.device).kind == "cuda":
-        operands = [_operands(layer) for layer in layers]
-        if all(operands):
-            with suppress(NotApplicable):
-                given = x, operands, *norm, "swiglu" if is_gated else None, residual, "mma"
-                return projection.project.run(given)
+    bare = [operands for layer in layers if (operands := _operands(layer))]
+    if len(bare) == len(layers) and (impl := projection.fastest(target_of(x.device), len(x), bare)):
+        with suppress(NotApplicable):
+            given = x, bare, *norm, "swiglu" if is_gated else None, residual, impl
+            return projection.project.run(given)
     if norm.gains is not None:
         x = adaln(x, norm="rms", weight=norm.gains, eps=norm.eps)
     results = [layer(x) for layer in layers]

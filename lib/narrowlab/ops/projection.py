@@ -1,10 +1,11 @@
-"""A few tokens through an RMSNorm and one or more weights, then an activation or a residual.
+"""Tokens through an RMSNorm and one or more weights, then an activation or a residual.
 
-Its kernel is a link of a chain (`csrc/weight_only_chain.cuh`), and reads the weights and the gains
-while the launch before it runs.
+Its kernels are links of a chain (`csrc/weight_only_chain.cuh`), and read the weights and the gains
+while the launch before them runs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,16 +14,20 @@ from torch.nn import functional
 
 from narrowlab.ops import weight_only
 from narrowlab.ops.arguments import FLOATS, expect, expect_rows
-from narrowlab.ops.decoding import Chain, Coded, Decoder, Product, streamed
+from narrowlab.ops.decoding import MANY, Chain, Coded, Decoder, Product, streamed, tiled
 from narrowlab.ops.dispatch import Impl, Op, require
 from narrowlab.ops.entry import Entry
 from narrowlab.ops.quantize import cuda as producers
 from narrowlab.ops.quantize.spec import Operands, Spec
+from narrowlab.ops.self_check import ROWS
 from narrowlab.ops.weight_only.public import checked
 from narrowlab.ops.weight_only.reference import GATED, PackedWeight, activate, dequantize
 from narrowlab.runtime.builder import PlanBuilder
+from narrowlab.runtime.device import HOPPER
+from narrowlab.runtime.target import Target
 
 Layer = tuple[PackedWeight | Tensor, Tensor | None]  # a weight and its bias
+MOST_STREAMED = 16
 MOST_NORMED = 4  # tokens. Beyond them, every block's own pass over x costs more than a launch
 
 
@@ -55,6 +60,10 @@ def _empty(plan: PlanBuilder, x: Tensor, layers: Sequence[Layer], *rest: Any) ->
     return [plan.empty((x.shape[0], weight.shape[0]), x.dtype) for weight, _ in given]
 
 
+def _sample(x: Tensor, *rest: Any) -> tuple[Any, ...]:
+    return x[:ROWS], *rest[:-1], None if rest[-1] is None else rest[-1][:ROWS]
+
+
 def _product(plan: PlanBuilder, y: Tensor, x: Tensor, layer: Layer) -> Product:
     weight, bias = layer
     if isinstance(weight, PackedWeight):
@@ -63,6 +72,7 @@ def _product(plan: PlanBuilder, y: Tensor, x: Tensor, layer: Layer) -> Product:
 
 
 def _chained(
+    kernel: Callable[[PlanBuilder, Product], None],
     plan: PlanBuilder,
     out: list[Tensor],
     x: Tensor,
@@ -73,16 +83,31 @@ def _chained(
     residual: Tensor | None,
 ) -> None:
     # The kernel rounds x·gains before it divides, which is too far for the range of fp16.
-    if gains is not None and (x.shape[0] > MOST_NORMED or x.dtype != torch.bfloat16):
+    has_norm = kernel is streamed and x.shape[0] <= MOST_NORMED and x.dtype == torch.bfloat16
+    if gains is not None and not has_norm:
         normed, spec = plan.empty(x.shape, x.dtype), Spec("rms", eps, None, 1, None, x.dtype)
         producers.produce(plan, [normed], x, Operands(weight=gains), spec, leads=True)
         x, gains = normed, None
-    first, *others = (_product(plan, out[i % len(out)], x, one) for i, one in enumerate(layers))
-    for other in others:
-        require(other.weight.decoder == first.weight.decoder, "needs weights of one format")
-        require((other.bias is None) == (first.bias is None), "needs a bias for all or for none")
-    chain = Chain(tuple(others), plan.cast(gains, x.dtype), residual, eps)
-    streamed(plan, first._replace(activation=activation, chain=chain))
+    parts = [_product(plan, out[i % len(out)], x, layer) for i, layer in enumerate(layers)]
+    are_alike = len({(part.weight.decoder, part.bias is None) for part in parts}) == 1
+    require(are_alike or not activation, "needs gate and up in one format")
+    if kernel is tiled:
+        require(all(part.weight.decoder.bits < 16 for part in parts), "needs narrow weights")
+        require(residual is None or residual.shape[1] % 4 == 0, "needs N divisible by 4")
+    is_joined = are_alike and (activation or kernel is streamed)
+    for first, *others in [parts] if is_joined else [[part] for part in parts]:
+        chain = Chain(tuple(others), plan.cast(gains, x.dtype), residual, eps)
+        kernel(plan, first._replace(activation=activation, chain=chain))
+
+
+def fastest(target: Target, m: int, layers: Sequence[Layer]) -> str | None:
+    """The implementation for `m` tokens. None where cuBLAS, or no GPU, is to multiply."""
+    if target.kind != "cuda":
+        return None
+    if m <= MOST_STREAMED:
+        return "mma"
+    are_narrow = all(isinstance(weight, PackedWeight) for weight, _ in layers)
+    return "tiled" if are_narrow and (m <= MANY or target.capability == HOPPER) else None
 
 
 def _plan(
@@ -112,5 +137,12 @@ def _plan(
     return op.plan(plan, x, layers, gains, eps, activation, residual, impl=impl)
 
 
-op = Op("projection", reference, _empty, Impl("mma", _chained), sample=lambda *given: given)
+op = Op(
+    "projection",
+    reference,
+    _empty,
+    Impl("mma", partial(_chained, streamed)),
+    Impl("tiled", partial(_chained, tiled)),
+    sample=_sample,
+)
 project = Entry("projection", _plan)

@@ -56,7 +56,7 @@ class Coded(NamedTuple):
 
 
 class Chain(NamedTuple):
-    """What `csrc/weight_only_chain.cuh` adds to a streamed product."""
+    """What `csrc/weight_only_chain.cuh` adds to a product."""
 
     joined: tuple["Product", ...] = ()  # of the same tokens and decoder; if gated, the up rows
     gains: Tensor | None = None  # of an RMSNorm
@@ -106,7 +106,7 @@ def launch(
     **tuning: Any,
 ) -> None:
     y, x, weight, bias, activation, _, chain = product
-    before, m = len(plan.steps), 0 if x is None else y.shape[0]
+    m = 0 if x is None else y.shape[0]
     given, fields, widths = list[Any](), "", list[int]()
     for part in product.parts:
         tensors: list[Any] = [part.x, part.token_scales, *part.weight[1:], part.bias]
@@ -119,7 +119,7 @@ def launch(
     if chain:
         given += plan.dense(chain[1:])
         fields += "PPf"
-        is_beside = is_beside or (len(plan.steps) == before == 0)  # no copy makes its weights
+        is_beside = not plan.steps or type(plan.steps[-1][0]) is Launch  # and so not a copy
     options = bool(chain), *[one is not None for one in (chain or Chain())[1:3]], is_beside
     dtypes = [one if one is None else one.dtype for one in (y, weight.row_scales, bias)]
     problem = weight.decoder, tuple(widths), activation, options, *dtypes
