@@ -75,8 +75,10 @@ struct Joined {
 
 extern __shared__ Partial of_warps[][SERVED];
 
-extern "C" __global__ void __launch_bounds__(THREADS) attention_step(const Arguments arguments) {
-  const int warp = threadIdx.x / 32, quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
+extern "C" __global__ void __launch_bounds__(THREADS, D > 128 ? 1 : 512 / THREADS)
+    attention_step(const Arguments arguments) {
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // tells the compiler that it is uniform
+  const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
   const int team = blockIdx.y % TEAMS, key_head = blockIdx.y / TEAMS;  // of all the sequences
   const int sequence = key_head / KV_HEADS, heads = min(GROUP - 8 * team, 8);
   const int first_head = key_head * GROUP + 8 * team;

@@ -136,19 +136,19 @@ struct Softmax {
   // The weights of the tile's first `count` keys, and zeros for the rest.
   __device__ uint2 weigh(const Head& query, const Keys& keys, int count, float scale) {
     const int member = threadIdx.x % 4;
-    float products[2][4] = {}, scores[4], top = peak;
+    // The upper rows of an mma hold the first half of a vector, and the lower rows the second.
+    float upper[2][4] = {}, lower[2][4] = {}, scores[4], top = peak;
 #pragma unroll
-    for (int word = 0; word < D / 8; word += 2)
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const uint4 &q = query.vectors[word / 4], &k = keys.rows[half].vectors[word / 4];
-        mma(products[half], word_of(q, word % 4), 0, word_of(q, word % 4 + 1), 0,
-            word_of(k, word % 4), word_of(k, word % 4 + 1));
-      }
+    for (int i = 0; i < 2 * Head::VECTORS; ++i) {
+      const uint4 &q = query.vectors[i / 2], &k = keys.rows[i % 2].vectors[i / 2];
+      mma(upper[i % 2], q.x, q.z, q.y, q.w, k.x, k.y);
+      mma(lower[i % 2], q.x, q.z, q.y, q.w, k.z, k.w);
+    }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const bool counts = i / 2 * 8 + 2 * member + i % 2 < count;
-      scores[i] = counts ? products[i / 2][i % 2] * (scale * LOG2_E) : LOWEST;
+      const float product = upper[i / 2][i % 2] + lower[i / 2][2 + i % 2];
+      scores[i] = counts ? product * (scale * LOG2_E) : LOWEST;
       top = fmaxf(top, scores[i]);
     }
     top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));

@@ -55,6 +55,7 @@ COLOURS = {
     "simt": "#12a37f",
     "decoded": "#8a4fe0",
     "tinygemm": "#e0521b",
+    "torchao int4": "#e0521b",
     "humming_int4": "#e8b010",
     "humming_nvfp4": "#f2798f",
     "humming_int8": "#8c5a2b",

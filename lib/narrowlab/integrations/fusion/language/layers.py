@@ -15,8 +15,18 @@ from narrowlab.ops.elementwise.rope import norm_rope
 Attend = Callable[..., Tensor]
 
 
-def next_logits(model: Any, x: Tensor, turns: Tensor, pasts: list[Past], attend: Attend) -> Tensor:
-    """(B, vocabulary), after the last of the (B, S, width) embedded tokens `x`."""
+def next_logits(
+    model: Any,
+    x: Tensor,
+    turns: Tensor,
+    pasts: list[Past],
+    attend: Attend,
+    project: Callable[..., list[Tensor]] = project,
+) -> Tensor:
+    """(B, vocabulary), after the last of the (B, S, width) embedded tokens `x`.
+
+    A benchmark passes its own `project`, to time the calls one by one.
+    """
     batch, count, _ = x.shape
     x = x.flatten(0, 1)
     for layer, past in zip(model.model.layers, pasts, strict=False):

@@ -61,12 +61,21 @@ class Session:
             return self.logits
         logits = self._advance(model)  # which also compiles, and loads, all that a capture needs
         if logits.is_cuda:
-            with torch.cuda.device(logits.device):
-                graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-                with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                    self.logits = self._advance(model)
-            self.graph = graph
+            self._capture(model)
         return logits
+
+    @torch.inference_mode(False)  # or torch's own state for graphs would be locked in that mode
+    @torch.no_grad()
+    def _capture(self, model: Any) -> None:
+        """`torch.cuda.graph` would also wait for the device, and empty the allocator's cache."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.device(self.cache.device), torch.cuda.stream(torch.cuda.Stream()):
+            graph.capture_begin(capture_error_mode="relaxed")  # the collector may free another
+            try:
+                self.logits = self._advance(model)
+            finally:
+                graph.capture_end()
+        self.graph = graph
 
     def _advance(self, model: Any) -> Tensor:
         turns = self.turns if _follows_length(model) else turns_at(model, self.positions)
