@@ -66,6 +66,19 @@ __device__ inline const T* in_block(u32 rank, const T* pointer) {
   return pointer;
 }
 
+// The copy engine is many times slower at rows beyond the matrix. So the last tile is moved back to
+// end with the matrix, and some outputs are written twice, alike.
+__device__ inline int moved_inside(int first, int tile_rows, int rows) {
+  return max(min(first, rows - tile_rows), 0);
+}
+
+// And boxes are no higher than they need be, as `box_rows` in runtime/kernel.py. The rest of a
+// buffer gives sums that go unread.
+template <int BLOCKS>
+__device__ inline int box_rows(int tile_rows, int rows) {
+  return min(BLOCKS == 1 ? rows : (rows + 15) / 16 * 8, tile_rows / BLOCKS);
+}
+
 // Copies a box to the same place in each of the cluster's first BLOCKS blocks.
 template <int BLOCKS>
 __device__ inline void load_box(u32 to, const TensorMap& map, int byte, int row, Barrier barrier) {

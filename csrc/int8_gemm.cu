@@ -49,36 +49,41 @@ struct Stage {
   }
 };
 
-// A block's tiles. The last of a cluster may lie beyond the matrix, and then holds zeros.
+// A block's tiles. At the matrix's edges they overlap.
 struct Tiles {
-  u32 down, across, band, index = blockIdx.x / CLUSTER;
+  const Arguments& arguments;
+  u32 down, across, index = blockIdx.x / CLUSTER;
   int row, column;
 
   __device__ explicit Tiles(const Arguments& arguments)
-      : down((arguments.m - 1u) / (TILE_M * CLUSTER_M) + 1),
-        across((arguments.n - 1u) / (TILE_N * CLUSTER_N) + 1),
-        band(arguments.band) {}
+      : arguments(arguments),
+        down((arguments.m - 1u) / (TILE_M * CLUSTER_M) + 1),
+        across((arguments.n - 1u) / (TILE_N * CLUSTER_N) + 1) {}
 
   __device__ bool next() {
     if (index >= down * across) return false;
+    const u32 band = arguments.band;
     const u32 top = index / (band * across) * band, within = index - top * across;
     const u32 height = min(band, down - top);
     row = ((top + within % height) * CLUSTER_M + blockIdx.x % CLUSTER_M) * TILE_M;
     column = (within / height * CLUSTER_N + blockIdx.x % CLUSTER_N) * TILE_N;
+    row = moved_inside(row, TILE_M, arguments.m);
+    column = moved_inside(column, TILE_N, arguments.n);
     index += gridDim.x / CLUSTER;
     return true;
   }
 };
 
 __device__ inline void fetch(const Arguments& arguments) {
-  const int a_part = blockIdx.x % CLUSTER_N * (TILE_M / CLUSTER_N);
+  const int a_rows = box_rows<CLUSTER_N>(TILE_M, arguments.m);
+  const int a_part = blockIdx.x % CLUSTER_N * a_rows;
   const int b_part = blockIdx.x % CLUSTER_M * (TILE_N / CLUSTER_M);
   Stage stage;
   await_previous_kernel();
   for (Tiles tiles(arguments); tiles.next();)
     for (int byte = 0; byte < arguments.k; byte += STEP, stage.advance()) {
       stage.empty().wait(stage.parity ^ 1);
-      stage.full().arrive_expecting(STAGE_BYTES);
+      stage.full().arrive_expecting((CLUSTER_N * a_rows + TILE_N) * STEP);
       const u32 a = stage.buffer() + a_part * STEP, b = stage.buffer() + A_BYTES + b_part * STEP;
       load_box<CLUSTER_N>(a, arguments.a, byte, tiles.row + a_part, stage.full());
       load_box<CLUSTER_M>(b, arguments.b, byte, tiles.column + b_part, stage.full());

@@ -64,7 +64,8 @@ def test_kernels_agree_with_the_reference_on_ragged_tiles(impl, operand, m, k, n
 @pytest.mark.gpu
 @pytest.mark.parametrize("tile", wgmma.TILES, ids=str)
 @pytest.mark.parametrize(
-    ("m", "k", "n"), [(1, 16, 8), (33, 400, 37), (4097, 48, 3080), (2177, 1552, 4360)]
+    ("m", "k", "n"),
+    [(1, 16, 8), (33, 400, 37), (100, 256, 264), (4097, 48, 3080), (2177, 1552, 4360)],
 )
 def test_every_wgmma_tile_has_exact_sums_where_it_is_not_filled(tile, m, k, n):
     needs_hopper()

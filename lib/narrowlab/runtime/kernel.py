@@ -34,6 +34,11 @@ class TensorMap(NamedTuple):
         )
 
 
+def box_rows(tile_rows: int, rows: int, blocks: int) -> int:
+    """What each of one or two `blocks` fetches of a tile. Halves are whole swizzles."""
+    return min(rows if blocks == 1 else (rows + 15) // 16 * 8, tile_rows // blocks)
+
+
 class Struct:
     """Fields laid out as C does. Each is a letter of the `struct` module, or T for a tensor map."""
 

@@ -12,7 +12,7 @@ from narrowlab.ops.matrix import Matrix
 from narrowlab.ops.scaled_gemm.decode import unpacked
 from narrowlab.runtime.builder import PlanBuilder
 from narrowlab.runtime.device import HOPPER
-from narrowlab.runtime.kernel import Kernel, TensorMap, cuda_kernel, type_name
+from narrowlab.runtime.kernel import Kernel, TensorMap, box_rows, cuda_kernel, type_name
 from narrowlab.runtime.target import Target
 
 SHARED_BYTES = 227 << 10
@@ -80,7 +80,7 @@ def scaled_gemm(
         plan.target, tile, is_boxed, rotation, dtype, None if bias is None else bias.dtype
     )
     maps = (
-        TensorMap(a.codes, tile.m // tile.cluster_n),
+        TensorMap(a.codes, box_rows(tile.m, m, tile.cluster_n)),
         TensorMap(b.codes, tile.n // tile.cluster_m),
     )
     band = ceil_div(min(max(BAND_BYTES // a.k, 1024), 2048), tile.m * tile.cluster_m)
