@@ -2,25 +2,27 @@
 // matrix on each BLOCK columns, in fp32. With QUANTIZE, z over the token's norm goes to the nearest
 // of 16 centroids, which is written as int8. Without, z is written in the type of x.
 //
-// Defined by the host: K (at most 2¹⁵), BLOCK, INPUT, BF16, QUANTIZE, HELD, LEAN, and RESIDENT:
-// the blocks that share a multiprocessor.
+// Defined by the host: K (at most 2¹⁵), BLOCK, INPUT, BF16, QUANTIZE, HELD, LEAN, BUFFERS (for
+// tokens) and RESIDENT (the blocks that share a multiprocessor).
 //
 // A thread block takes one token after another, and keeps the permutation in registers. A token is
 // copied to shared memory, and each thread gathers HELD of its values, a STRIDE apart, for the
-// butterflies of the high index bits. After a second trip through shared memory each has HELD
-// neighbours, for the low bits. Shuffles serve any bits between. The next token arrives meanwhile.
+// butterflies of the index's middle bits. After a second trip through shared memory each has pieces
+// of neighbours, a SPACING apart, for the lowest and the highest bits; so a warp's stores are
+// contiguous. Shuffles serve any bits that remain. The next token arrives meanwhile.
 //
-// LEAN is for a token that would not fit so. It is gathered from global memory, and its trip between
-// the passes is made twice, with half of each value's bits.
+// LEAN is for a token that would not fit so. It is gathered from global memory, and its trip
+// between the passes is made twice, with half of each value's bits.
 #include "numbers.cuh"
 #include "streaming.cuh"
 
 constexpr int WORKERS = K / HELD, WARPS = (WORKERS + 31) / 32, THREADS = 32 * WARPS;
-constexpr int STRIDE = BLOCK / HELD, TOKEN_BYTES = LEAN ? 0 : K * sizeof(INPUT), LEVELS = 16;
-// Neighbours that a thread reads in the second pass. Reading two threads' saves a shuffle, which on
-// an H200 pays only without QUANTIZE.
-constexpr int READ = STRIDE > HELD && !QUANTIZE && !LEAN ? 2 * HELD : HELD;
-constexpr int PIECES = HELD * (QUANTIZE ? 1 : sizeof(INPUT)) / 16;  // vectors that a thread writes
+constexpr int TOKEN_BYTES = LEAN ? 0 : K * sizeof(INPUT), LEVELS = 16;
+constexpr int PIECE = QUANTIZE ? 16 : 16 / sizeof(INPUT);  // the values in one store
+constexpr int PIECES = HELD / PIECE, SPACING = BLOCK / PIECES;
+constexpr int STRIDE = SPACING / HELD > PIECE ? SPACING / HELD
+                       : BLOCK / HELD > PIECE ? PIECE
+                                              : BLOCK / HELD;
 
 // Values are placed on a line of 32 cells, in 16.16 fixed point. No cell has two boundaries.
 struct Arguments {
@@ -38,18 +40,22 @@ struct Arguments {
 
 // Where column j lies between the two passes. The gaps keep both of them free of bank conflicts.
 __device__ constexpr int padded(int j) {
-  return j + j / READ * 4 + (STRIDE >= 4 && STRIDE < 32 ? j / BLOCK * STRIDE : 0);
+  return j + j / 32 * 4 + (STRIDE >= 4 && STRIDE < 32 ? j / (STRIDE * HELD) * STRIDE : 0);
 }
 
-template <int SPAN> __device__ inline void butterflies(float (&z)[HELD]) {
+// How far a thread's value `i` is from its first, in the second pass.
+__device__ constexpr int spaced(int i) { return i / PIECE * SPACING + i % PIECE; }
+
+template <bool FIRST> __device__ inline void butterflies(float (&z)[HELD]) {
 #pragma unroll
-  for (int distance = 1; distance < SPAN; distance *= 2)
+  for (int distance = 1; distance < HELD; distance *= 2)
 #pragma unroll
-    for (int i = 0; i < HELD; ++i)
-      if (!(i & distance)) {
-        const float low = z[i], high = z[i + distance];
-        z[i] = low + high, z[i + distance] = low - high;
-      }
+    for (int i = 0; i < HELD; ++i) {
+      const bool is_done = spaced(distance) >= STRIDE && spaced(distance) < STRIDE * HELD;
+      if (i & distance || (!FIRST && is_done)) continue;
+      const float low = z[i], high = z[i + distance];
+      z[i] = low + high, z[i + distance] = low - high;
+    }
 }
 
 // Each lane describes one cell: its boundary's fraction, the level above that, and the level below.
@@ -72,59 +78,36 @@ __device__ inline u32 nearest_level(float value, float gain, u32 cells) {
   return position << 16 > entry ? entry >> 8 : entry;
 }
 
-__device__ inline uint4 choose(bool first, uint4 a, uint4 b) {
-  return {first ? a.x : b.x, first ? a.y : b.y, first ? a.z : b.z, first ? a.w : b.w};
-}
-
-// Neighbouring lanes trade pieces, so that each store fills whole 32-byte sectors.
-__device__ inline void store(uint4* to, const uint4 (&pieces)[PIECES], bool works) {
-  if constexpr (PIECES == 1 || WORKERS % 2) {
-#pragma unroll
-    for (int i = 0; i < PIECES; ++i)
-      if (works) to[i] = pieces[i];
-  } else {
-    const bool odd = threadIdx.x % 2;
-    to -= odd * (PIECES - 1);
-#pragma unroll
-    for (int i = 0; i < PIECES; i += 2) {
-      const uint4 first = pieces[i], second = pieces[i + 1];
-      const auto trade = [&](u32 a, u32 b) { return __shfl_xor_sync(~0u, odd ? a : b, 1); };
-      const uint4 got = {trade(first.x, second.x), trade(first.y, second.y),
-                         trade(first.z, second.z), trade(first.w, second.w)};
-      if (works) to[i] = choose(odd, got, first), to[i + PIECES] = choose(odd, second, got);
-    }
-  }
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     codebook_rotate(const Arguments arguments) {
   extern __shared__ uint4 shared[];
-  float* between = reinterpret_cast<float*>(shared + TOKEN_BYTES / 16);
+  float* between = reinterpret_cast<float*>(shared + BUFFERS * TOKEN_BYTES / 16);
   u16* halves = reinterpret_cast<u16*>(between);
   // Each warp leaves its sum of squares in one of the gaps.
   const auto energy_of = [&](int warp) -> float& {
-    return between[(padded(warp * READ) + READ) / (LEAN ? 2 : 1)];
+    return between[(padded(warp * 32) + 32) / (LEAN ? 2 : 1)];
   };
 
   const bool works = THREADS == WORKERS || threadIdx.x < WORKERS;  // the others only join shuffles
   const int worker = works ? threadIdx.x : 0;
-  const int first_strided = worker / STRIDE * BLOCK + worker % STRIDE;
+  const int first_strided = worker / STRIDE * STRIDE * HELD + worker % STRIDE;
+  const int first_spaced = worker * HELD / BLOCK * BLOCK + worker * PIECE % SPACING;
+  const auto place_of = [&](int i) { return padded(first_spaced) + padded(spaced(i)); };
 
-  const auto fetch = [&](u64 row) {
+  const auto fetch = [&](u64 row, int buffer) {
     const uint4* from = reinterpret_cast<const uint4*>(arguments.x + row * K);
 #pragma unroll
     for (int i = 0; i < HELD * sizeof(INPUT) / 16; ++i)
-      if (const int at = worker + i * WORKERS; works && !LEAN)
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
-                     :
-                     : "r"(u32(__cvta_generic_to_shared(shared + at))), "l"(from + at)
-                     : "memory");
+      if (const int at = worker + i * WORKERS; works && !LEAN && row < arguments.m)
+        copy_async<16>(shared_address(shared + buffer * (TOKEN_BYTES / 16) + at), from + at);
+    close_copies();
   };
 
   const u32 cells = QUANTIZE ? describe_cell(arguments) : 0;
   await_previous_kernel();
   release_next_kernel();
-  fetch(blockIdx.x);
+  #pragma unroll
+  for (int i = 0; i < BUFFERS; ++i) fetch(blockIdx.x + i * gridDim.x, i);
   u32 sources[HELD / 2] = {};  // two in a word: 15 bits of column under a sign
 #pragma unroll
   for (int i = 0; i < HELD; ++i) {
@@ -133,10 +116,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     sources[i / 2] |= (column | (arguments.signs[j] & 0x8000)) << i % 2 * 16;
   }
 
+  int buffer = 0;
   for (u64 row = blockIdx.x; row < arguments.m; row += gridDim.x) {
-    asm volatile("cp.async.wait_all;" : : : "memory");
+    await_copies<BUFFERS - 1>();
     __syncthreads();
-    const INPUT* token = LEAN ? arguments.x + row * K : reinterpret_cast<const INPUT*>(shared);
+    const INPUT* token =
+        LEAN ? arguments.x + row * K : reinterpret_cast<const INPUT*>(shared) + buffer * K;
     float z[HELD], energy = 0.f;
 #pragma unroll
     for (int i = 0; i < HELD; ++i) {
@@ -148,7 +133,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
           __uint_as_float(__float_as_uint(value) ^ ((i % 2 ? source : source << 16) & 0x80000000));
       energy = fmaf(value, value, energy);
     }
-    butterflies<HELD>(z);
+    butterflies<true>(z);
     u32 low_halves[HELD / 2];
     if (LEAN) {
 #pragma unroll
@@ -157,7 +142,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
       __syncthreads();
 #pragma unroll
       for (int i = 0; i < HELD / 2; ++i)
-        low_halves[i] = reinterpret_cast<const u32*>(halves + padded(worker * HELD))[i];
+        low_halves[i] = *reinterpret_cast<const u32*>(halves + place_of(2 * i));
       __syncthreads();
     }
 #pragma unroll
@@ -171,28 +156,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
       if (threadIdx.x % 32 == 0) energy_of(threadIdx.x / 32) = energy;
     }
     __syncthreads();
-    if (row + gridDim.x < arguments.m) fetch(row + gridDim.x);
+    fetch(row + BUFFERS * gridDim.x, buffer);
+    buffer = (buffer + 1) % BUFFERS;
 
 #pragma unroll
     for (int i = 0; LEAN && i < HELD; ++i) {
-      const u32 high = reinterpret_cast<const u32*>(halves + padded(worker * HELD))[i / 2];
+      const u32 high = *reinterpret_cast<const u32*>(halves + place_of(i / 2 * 2));
       z[i] = __uint_as_float(__byte_perm(low_halves[i / 2], high, i % 2 ? 0x7632 : 0x5410));
     }
 #pragma unroll
     for (int i = 0; !LEAN && i < HELD; i += 4) {
-      const float* from = between + padded(worker * HELD / READ * READ) + i;
-      const float4 low = *reinterpret_cast<const float4*>(from);
-      z[i] = low.x, z[i + 1] = low.y, z[i + 2] = low.z, z[i + 3] = low.w;
-      if (READ > HELD) {
-        const float4 high = *reinterpret_cast<const float4*>(from + HELD);
-        const float sign = worker % 2 ? -1.f : 1.f;
-        z[i] += sign * high.x, z[i + 1] += sign * high.y;
-        z[i + 2] += sign * high.z, z[i + 3] += sign * high.w;
-      }
+      const float4 four = *reinterpret_cast<const float4*>(between + place_of(i));
+      z[i] = four.x, z[i + 1] = four.y, z[i + 2] = four.z, z[i + 3] = four.w;
     }
-    butterflies<(STRIDE < HELD ? STRIDE : HELD)>(z);
+    butterflies<false>(z);
 #pragma unroll
-    for (int distance = READ / HELD; distance * HELD < STRIDE; distance *= 2)
+    for (int distance = 1; distance * PIECE < STRIDE; distance *= 2)
 #pragma unroll
       for (int i = 0; i < HELD; ++i)
         z[i] = fmaf(z[i], worker & distance ? -1.f : 1.f, __shfl_xor_sync(~0u, z[i], distance));
@@ -207,13 +186,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 #pragma unroll
       for (int i = 0; i < HELD; ++i) levels[i] = nearest_level(z[i], gain, cells);
 #pragma unroll
-      for (int i = 0; i < PIECES; ++i) pieces[i] = vector_of_bytes(levels + 16 * i);
+      for (int i = 0; i < PIECES; ++i) pieces[i] = vector_of_bytes(levels + PIECE * i);
     } else {
 #pragma unroll
       for (int i = 0; i < HELD; ++i) z[i] *= arguments.gain;
 #pragma unroll
-      for (int i = 0; i < PIECES; ++i) pieces[i] = vector_of<INPUT>(z + i * HELD / PIECES);
+      for (int i = 0; i < PIECES; ++i) pieces[i] = vector_of<INPUT>(z + PIECE * i);
     }
-    store(arguments.y + (row * WORKERS + worker) * PIECES, pieces, works);
+    uint4* to = arguments.y + (row * K + first_spaced) / PIECE;
+#pragma unroll
+    for (int i = 0; i < PIECES; ++i)
+      if (works) to[i * SPACING / PIECE] = pieces[i];
   }
 }

@@ -38,15 +38,18 @@ def _kernel(
     """With it, the most blocks that are resident at once, and its constants. Tuned on an H100."""
     block, room = sylvester.block_size(k), target.shared_bytes
     held = min(block, 32)
-    threads, gaps = 32 * ceil_div(k // held, 32), k // held * (5 if 4 <= block // held < 32 else 4)
+    threads, padded = 32 * ceil_div(k // held, 32), 36 * ceil_div(k, 32) + k // held
     require(threads <= MOST_THREADS, f"cannot fit a token of {k} values in one thread block")
-    needed = k * dtype.itemsize + 4 * (k + gaps)
+    needed = k * dtype.itemsize + 4 * padded
     if is_lean := needed > room:
-        needed = 2 * (k + gaps)
+        needed = 2 * padded
     by_registers = REGISTERS // (threads * REGISTERS_A_THREAD)
     resident = max(1, min(room // (needed + RESERVED_BYTES), by_registers, 16))
+    # A block that has its multiprocessor to itself would else wait for each token.
+    buffers = 2 if resident == 1 and not is_lean and needed + k * dtype.itemsize <= room else 1
+    needed += (buffers - 1) * k * dtype.itemsize
     types = {"INPUT": str(dtype).removeprefix("torch."), "BF16": dtype != torch.float16}
-    sizes = {"K": k, "BLOCK": block, "HELD": held, "RESIDENT": resident}
+    sizes = {"K": k, "BLOCK": block, "HELD": held, "BUFFERS": buffers, "RESIDENT": resident}
     defines = types | sizes | {"QUANTIZE": quantizes, "LEAN": is_lean}
     kernel = cuda_kernel(target, "codebook_rotate", FIELDS, threads, defines, needed)
     gain, book = block**-0.5, lloyd_max.codebook(ACTIVATION_BITS, k)
