@@ -42,7 +42,9 @@ __device__ inline u32 decode_word(const u32* codes, const Scales& scales, int in
     // A table gives zero for a code whose top bit is set. Starting from 128, no byte borrows.
     const u32 below =
         select_bytes(__byte_perm(low, high, 0x3456), __byte_perm(low, 0, 0x4012), four);
-    return (0x80808080u + select_bytes(low, high, four ^ 0x8888) - below) ^ 0x80808080u;
+    // The factor is 1, unknown to the compiler: a multiply takes another pipe than the permutes.
+    const u32 lifted = 0x80808080u - below * blockDim.z;
+    return lifted ^ 0x80808080u | select_bytes(low, high, four ^ 0x8888);
   } else {
     float values[4];
 #pragma unroll

@@ -1,8 +1,9 @@
 // How weight_only_tiled.cu divides its work, and its shared memory.
 //
-// Defined by the host: TOKENS, TEAM_WARPS, REPEATS, TEAMS, SPLIT, SHARE, CHUNK, RING,
+// Defined by the host: TOKENS, TEAM_WARPS, REPEATS, TEAMS, SPLIT, SHARE, CHUNK, RING, SLICES,
 // STAGE_COLUMNS, STAGES and ROOM (in bytes). `Tiling` in ops/decoding/tiling.py describes them.
 #pragma once
+#include "hopper.cuh"
 #include "weight_only_chain.cuh"
 
 constexpr int MULTIPLIERS = TEAMS * TEAM_WARPS, TEAM_THREADS = 32 * TEAM_WARPS;
@@ -13,8 +14,8 @@ constexpr int ACROSS = (N + OUTPUTS * SHARE - 1) / (OUTPUTS * SHARE) * SHARE;  /
 constexpr int TURNS = (K + CHUNK * PARTS - 1) / (CHUNK * PARTS);
 constexpr bool RAGGED = K % (CHUNK * PARTS);
 
-// A "batch" of mmas covers 64 columns, in slices of 32 bytes of x.
-constexpr int BATCH = 64, SLICES = BATCH * OPERAND_BYTES / 32;
+// The columns of a "batch" of mmas. Each takes a slice of 32 bytes of x.
+constexpr int BATCH = 32 * SLICES / OPERAND_BYTES;
 // A stage of x is boxes of 128 bytes a token, in the copy engine's swizzle.
 constexpr int BOX_BYTES = 128 * TOKENS, BOXES = STAGE_COLUMNS * OPERAND_BYTES / 128;
 constexpr int CHUNK_BYTES = CHUNK * BITS / 8, SCALE_WORDS = SCALE_BYTES ? CHUNK / SPAN : 1;
@@ -66,9 +67,8 @@ struct Tile {
   u32 index = blockIdx.x / SPLIT;
 
   __device__ u32 first_output() const { return index % ACROSS * OUTPUTS; }
-  // The last tile ends with the last token, and so may write some outputs twice, alike.
   __device__ int first_token(int m) const {
-    return max(min(int(index / ACROSS * TOKENS), m - TOKENS), 0);
+    return moved_inside(index / ACROSS * TOKENS, TOKENS, m);
   }
 
   __device__ bool advance(int m) {

@@ -1,6 +1,5 @@
 // The sums of weight_only_tiled.cu, on their way to y.
 #pragma once
-#include "hopper.cuh"
 #include "tiled.cuh"
 
 // From a warp's sums to memory, a 16×8 tile at a time.

@@ -9,6 +9,9 @@ struct Weights {
   static constexpr int PIECES = CHUNK_BYTES / PIECE, LANES = PIECES % 8 ? 4 : 8;
   static constexpr int SCALE_COPIES = SCALE_BYTES ? (WARP_ROWS * SCALE_WORDS + 31) / 32 : 0;
 
+  // Where a word's codes are 16 bits, a load can pick out a thread's own, which saves a shift.
+  static constexpr bool LOADS_OWN = INTEGER && BITS == 4;
+
   u32 team, first_output;
   // What this thread copies next, and its places in the ring's first slot.
   const u8 *codes[WARP_ROWS * LANES / 32], *scales[SCALE_COPIES + !SCALE_COPIES];
@@ -100,8 +103,11 @@ struct Weights {
           scales[strip] =
               Scales(scale_words[8 * strip * SCALE_WORDS + column / SPAN] >> offset % 4 * 8);
         }
-        const uint2 two = decode<4>(words + column / 32 * BITS, scales[strip],
-                                    column % 32 / WORD_COLUMNS, threadIdx.x % 4);
+        const u16* own = reinterpret_cast<const u16*>(codes + 8 * strip * PITCH) + threadIdx.x % 4;
+        const u32 halves[] = {own[column / 4], own[column / 4 + 4]};
+        const uint2 two = LOADS_OWN ? decode<2>(halves, scales[strip], 0, 0)
+                                    : decode<4>(words + column / 32 * BITS, scales[strip],
+                                                column % 32 / WORD_COLUMNS, threadIdx.x % 4);
         weights[strip / 2][slice][strip % 2] = two.x;
         weights[strip / 2][slice][strip % 2 + 2] = two.y;
       }

@@ -4,7 +4,6 @@
 //
 // The host also defines SUMS, as SUM(5), SUM(6) … SUM(TOKENS/2 + 4).
 #pragma once
-#include "hopper.cuh"
 #include "tiled.cuh"
 #include "wgmma.cuh"
 
@@ -65,10 +64,8 @@ struct Stage {
   }
 };
 
-// The copy engine is many times slower at rows beyond the matrix, so boxes are no higher than they
-// need be: `box_rows` in ops/decoding/tiling.py. The rest of a stage gives sums that go unread.
 __device__ inline void fetch_tokens(const TiledArguments& arguments, u32 team) {
-  const int m = arguments.rest.m, rows = min(SHARE == 1 ? m : (m + 15) / 16 * 8, TOKENS / SHARE);
+  const int m = arguments.rest.m, rows = box_rows<SHARE>(TOKENS, m);
   const int part = blockIdx.x % SHARE * rows;
   Stage stage{team};
   Tile tile;

@@ -110,6 +110,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #endif
   };
   const auto load_tokens = [&](Stage& stage, int step) {
+    if (TABLE_BYTES && first_token + int(quad) >= arguments.m) return;  // it serves one token too
 #pragma unroll
     for (int panel = 0; panel < PANELS; ++panel)
 #pragma unroll

@@ -19,6 +19,9 @@
 #include "tiled_mma.cuh"
 #endif
 
+// wgmma still reads one batch's registers while the next is decoded, so the loop must hold two.
+constexpr int UNROLLED = HOPPER && CHUNK == BATCH ? 2 : 1;
+
 __device__ inline void multiply(const Arguments& arguments, u32 warp) {
   Tile tile;
   Weights weights(arguments, tile, warp);
@@ -39,7 +42,7 @@ __device__ inline void multiply(const Arguments& arguments, u32 warp) {
     const Outbox outbox(arguments, weights.first_output, tile.first_token(arguments.m));
     Sum sums[REPEATS][TOKENS / 2] = {};
     Scales scales[2 * REPEATS];
-#pragma unroll 1
+#pragma unroll UNROLLED
     for (u32 turn = 0, slot = 0, spent = RING - 1; turn < TURNS; ++turn) {
       await_copies<RING - 2>();
       tokens.sync();

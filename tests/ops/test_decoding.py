@@ -13,7 +13,7 @@ from narrowlab.ops import PackedWeight, codebook, weight_only
 from narrowlab.ops.codebook import CodebookWeight
 from narrowlab.ops.decoding import planner, tiled
 from narrowlab.ops.decoding.tiling import Tiling
-from narrowlab.ops.dispatch import Impl, Op
+from narrowlab.ops.dispatch import Impl, Op, trace
 from narrowlab.ops.matrix import Matrix
 from narrowlab.ops.scaled_gemm import packed, scaled_gemm
 from narrowlab.runtime.device import HOPPER
@@ -32,6 +32,7 @@ CASES = {
     "deep": (Tiling(16, 8, chunk=256, ring=2), 5, 260, BF16),
     "repeats": (Tiling(16, 4, teams=2, repeats=2, ring=2), 33, 202, BF16),
     "cluster": (Tiling(64, 8, teams=2, split=3, ring=2), 61, 132, BF16),
+    "long": (Tiling(128, 8, split=2, ring=2, slices=8), 150, 132, BF16),
     "shared": (Tiling(256, 8, share=2, ring=2), 133, 132, FP16),
     "walking": (Tiling(256, 8, share=2, ring=2), 700, 9092, BF16),
 }
@@ -82,6 +83,7 @@ def problem(kind, m, n, dtype, activation):
 @pytest.mark.parametrize("kind", FLOAT + INTEGER, ids=str)
 def test_a_tiling_agrees_with_the_reference_and_writes_only_its_output(kind, case):
     tiling, m, n, dtype = CASES[case]
+    tiling = tiling._replace(slices=4) if kind in INTEGER else tiling  # already a whole chunk
     is_hopper = target_of(torch.device("cuda", 0)).capability == HOPPER
     if tiling.repeats > 1 if is_hopper else tiling.split * tiling.share > 1:
         pytest.skip("this GPU's kernel has no such tiling")
@@ -104,11 +106,13 @@ def test_a_tiling_agrees_with_the_reference_and_writes_only_its_output(kind, cas
 
 
 @pytest.mark.parametrize("name", ["w4a16", "w8a16", "int4g128", "codebook4", "convrotint4"])
-@pytest.mark.parametrize("m", [16, 100, 512])
+@pytest.mark.parametrize("m", [4, 8, 16, 100, 512])
 def test_a_layer_holds_no_decoded_weight_and_repeats_its_bits(name, m):
     layer = nl.quantize(dense(4096, 4096, device="cuda"), name)
     x = tokens(m, 4096, device="cuda")
     first = layer(x)
+    with trace(reference_only=True):
+        assert error(first, layer(x)) < 2**-7
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     again = layer(x)

@@ -112,8 +112,9 @@ def test_no_weight_is_decoded_to_memory_up_to_512_tokens(name, architecture):
 
 
 @pytest.mark.parametrize("m", [9, 33, 65, 129, 257, 4097])
-def test_the_copy_engine_is_asked_for_no_more_tokens_than_there_are(m):
-    (launch,) = [one for one in planned_layer(90, "w4a16", m).steps if type(one) is Launch]
+@pytest.mark.parametrize("name", ["int4g128", "convrot8"])
+def test_the_copy_engine_is_asked_for_no_more_tokens_than_there_are(name, m):
+    *_, launch = [one for one in planned_layer(90, name, m, n=12288).steps if type(one) is Launch]
     assert launch.maps[0].box_rows <= m
 
 

@@ -1,4 +1,3 @@
-
 import pytest
 
 from hub_support import gpt2, llama

@@ -34,7 +34,7 @@ def few(weights: int, is_cheap: bool) -> int:
     Each warp of `streamed` loads them itself. That `is_cheap` beside 8-bit weights or for int8
     tokens, where a thread's run of them is one sector. `tiled` takes 2 µs longer to start.
     """
-    return 16 if is_cheap or weights <= 2**23 else 8
+    return 16 if is_cheap or weights <= 2**24 else 8
 
 
 def planner(kernel: Callable[..., None], product: Callable[..., Product]) -> Callable[..., None]:

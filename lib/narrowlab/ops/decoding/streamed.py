@@ -50,11 +50,18 @@ def _plain(decoder: Decoder, tokens: int, all_strips: int, sms: int) -> Share:
         return max(least, min(wanted, most))
 
     if tokens <= 4:
+        # A small layer is all asked for at once: a step a warp, or two where x is larger.
+        warps = max(next_power_of_two(ceil_div(2 * steps, tokens)), 2)
+        if decoder.name in ("nvfp4", "int4") and warps <= 16 and all_tiles * warps <= 32 * sms:
+            return Share(2, warps, 2)
         per_sm = 16 if decoder.bits == 8 else 15 if decoder.name == "nvfp4" else 12
         warps = warps_for(per_sm, all_tiles, 2, 16)
         # Four steps in flight cost registers, which must not push blocks into a second wave.
         return Share(2, warps, 4 if all_tiles * warps <= 16 * sms or steps <= 4 * warps else 2)
     # x is now most of what a warp loads, so tiles share it where there are enough of them.
+    if sms < all_tiles <= 2 * sms and tokens <= 16 and steps >= 16:  # a block a multiprocessor
+        is_wide = tokens * decoder.run * (1 if decoder.is_integer else 2) > 512  # x, in registers
+        return Share(4, 16, 1 if is_wide and steps > 32 else 2)
     tiles = 2 if all_tiles > 2 * sms else 1
     return Share(
         2 * tiles, warps_for(8, ceil_div(all_tiles, tiles), 4, 8), 2 if tokens <= 16 else 1

@@ -8,6 +8,7 @@ from narrowlab.ops.decoding.tiling import Tiling, choose, memory
 from narrowlab.ops.dispatch import require
 from narrowlab.runtime.builder import PlanBuilder
 from narrowlab.runtime.device import HOPPER
+from narrowlab.runtime.kernel import box_rows
 from narrowlab.runtime.target import Target
 
 
@@ -20,8 +21,8 @@ def tiled(plan: PlanBuilder, product: Product, tiling: Tiling | None = None) -> 
     if target.capability == HOPPER and tiling.teams * tiling.split == 1:
         blocks = min(blocks, sms - sms % tiling.share)
     threads, shared_bytes, tuning = _shape(target, decoder, tiling)
-    box_rows = tiling.box_rows(m) if target.capability == HOPPER else 0
-    launch(plan, "tiled", product, (blocks, 1), threads, shared_bytes, box_rows, **tuning)
+    box = box_rows(tiling.tokens, m, tiling.share) if target.capability == HOPPER else 0
+    launch(plan, "tiled", product, (blocks, 1), threads, shared_bytes, box, **tuning)
 
 
 @cache

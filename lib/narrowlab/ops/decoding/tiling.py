@@ -10,7 +10,7 @@ from narrowlab.runtime.device import HOPPER
 from narrowlab.runtime.target import Target
 
 # Fitted on an H200, in 16-bit products: decoding a weight, fetching a byte, and starting a tile.
-DECODING, FETCHING, STARTING = 80, 46, 10**7
+DECODING, FETCHING, STARTING = 80, 50, 10**7
 TRADING = 384  # a cluster adds up its sums in the time of this many columns
 
 
@@ -23,6 +23,7 @@ class Tiling(NamedTuple):
     repeats: int = 1  # each warp has this many times 16 rows
     chunk: int = 128  # the columns that a warp copies at once
     ring: int = 4  # the chunks that it has room for
+    slices: int = 4  # of 32 bytes of x, that it multiplies by at once
 
     @property
     def rows(self) -> int:
@@ -30,10 +31,6 @@ class Tiling(NamedTuple):
 
     def tiles(self, m: int, rows: int) -> int:
         return ceil_div(m, self.tokens) * ceil_div(rows, self.rows * self.share) * self.share
-
-    def box_rows(self, m: int) -> int:
-        """The tokens that a block fetches, as in tiled_wgmma.cuh. Halves are whole swizzles."""
-        return min(m if self.share == 1 else 8 * ceil_div(m, 16), self.tokens // self.share)
 
 
 class Memory(NamedTuple):
@@ -51,14 +48,15 @@ def memory(target: Target, decoder: Decoder, tiling: Tiling) -> Memory | None:
     fixed = ceil_div(decoder.table_bytes, 1024) * 1024 + 512  # with the barriers
     columns, stages = tiling.chunk, tiling.ring
     if target.capability == HOPPER:
-        columns = min(max((16 << 10) // column_bytes, 128 if decoder.is_integer else 64), columns)
+        batch = 32 * tiling.slices * tiling.tokens // column_bytes
+        columns = min(max((16 << 10) // column_bytes, batch), columns)
         columns = 1 << columns.bit_length() - 1
         room = target.shared_bytes - fixed - rings
         stages = min(room // (tiling.teams * columns * column_bytes), 8)
     is_split = tiling.teams * tiling.split > 1
     traded = 4 * tiling.teams * tiling.rows * tiling.tokens if is_split else 0
     needed = fixed + max(rings + tiling.teams * stages * columns * column_bytes, traded)
-    fits = stages >= 2 and needed <= target.shared_bytes
+    fits = stages >= 1 + tiling.slices // 4 and needed <= target.shared_bytes
     return Memory(columns, stages, needed) if fits else None
 
 
@@ -97,10 +95,12 @@ def _fitting(target: Target, decoder: Decoder, m: int) -> list[Tiling]:
         shapes = [Tiling(256, 8, share=2), Tiling(128, 8), Tiling(128, 4, 2)]
         shapes += [Tiling(128, 8, split=2), Tiling(256, 8, split=2), Tiling(128, 4, 2, split=2)]
         shapes += [Tiling(256, 4, 2, split=2)] if decoder.is_integer else []
-    rings = [(256, 3), (256, 2)] if m <= 32 and target.capability == HOPPER else []
-    rings += [(128, 4), (128, 3), (128, 2)]
     found = []
     for shape in shapes:
-        deep = [shape._replace(chunk=chunk, ring=ring) for chunk, ring in rings]
+        deep = [shape._replace(ring=ring) for ring in (4, 3, 2)]
+        if target.capability == HOPPER and m <= 32:
+            deep = [one._replace(chunk=256) for one in deep[1:]] + deep
+        if shape.tokens == 128 and not decoder.is_integer:  # it waits half as often
+            deep = [one._replace(slices=8) for one in deep[:2]] + deep
         found += [one for one in deep if memory(target, decoder, one)][:1]
     return found
