@@ -60,14 +60,14 @@ __device__ inline void multiply(Sum (&sums)[TILES][PANELS][SPLIT][4], const Stag
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
 #if CHAINED
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     weight_only_mma(const __grid_constant__ Operands operands) {
   const Place<OUTPUTS> place;
   const Arguments& arguments = operands.weights[place.weight];
   const Link link = operands.link;
 #else
-    weight_only_mma(const Arguments arguments) {
+extern "C" __global__ void __launch_bounds__(THREADS) weight_only_mma(const Arguments arguments) {
   const Place<OUTPUTS> place;
   const Link link = {};
 #endif

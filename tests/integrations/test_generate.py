@@ -246,6 +246,27 @@ def test_hooks_adapters_and_unknown_formats_are_not_passed_by():
         nl.fuse(nl.quantize(plain, RowInt8()))
 
 
+def test_an_attention_function_of_ones_own_is_not_passed_by():
+    transformers.AttentionInterface.register("silent", lambda _, q, *a, **k: (0 * q, None))
+    plain, fused = pair()
+    for model in plain, fused:
+        model.set_attn_implementation("silent")
+    inputs = prompt() | {"max_new_tokens": 3}
+    with pytest.warns(FallbackWarning, match="its attention is silent"):
+        assert torch.equal(fused.generate(**inputs), plain.generate(**inputs))
+
+
+def test_a_quantized_one_goes_through_either_kind_of_checkpoint(tmp_path):
+    (plain, fused), inputs = pair(), prompt() | {"max_new_tokens": 4}
+    expected = nl.quantize(fused, "w4a16", exclude="lm_head").generate(**inputs)
+    nl.save(fused, tmp_path / "one.safetensors")
+    fused.save_pretrained(tmp_path)
+    loaded = nl.fuse(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+    for other in loaded, nl.load(nl.fuse(plain), tmp_path / "one.safetensors"):
+        assert torch.equal(other.generate(**inputs), expected) and other in session.idle
+    loaded.save_pretrained(tmp_path / "again")
+
+
 def test_it_is_copied_saved_and_freed_as_any_model(tmp_path):
     (plain, fused), inputs = pair(), prompt() | {"max_new_tokens": 4}
     expected = fused.generate(**inputs)

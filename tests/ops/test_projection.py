@@ -7,7 +7,7 @@ from torch.nn import functional
 import narrowlab as nl
 from narrowlab.ops import PackedWeight
 from narrowlab.ops.dispatch import NotApplicable
-from narrowlab.ops.projection import project
+from narrowlab.ops.projection import Around, project
 from support import error, tokens
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -29,11 +29,11 @@ def problem(format, m, dtype, device, widths, norm=0, bias=0, activation=None, r
     layers = [(one, random(one.shape[0]) if bias else None) for one in weights]
     x = random(m, K) * torch.logspace(0, 3 * norm, m, device=device, dtype=dtype)[:, None]
     gains, added = random(K) if norm else None, random(m, *widths) if residual else None
-    return x, layers, gains, 0.5, activation, added
+    return x, layers, Around(gains, 0.5, activation, added)
 
 
-def in_float64(x, layers, gains, eps, activation, residual):
-    x, results = x.double(), []
+def in_float64(x, layers, around):
+    (gains, eps, activation, residual), x, results = around, x.double(), []
     if gains is not None:
         x = x * (x.square().mean(1, keepdim=True) + eps).rsqrt() * gains
     for weight, bias in layers:
@@ -66,12 +66,12 @@ def test_it_matches_float64(kind, format, m, dtype, device):
 
 @pytest.mark.gpu
 def test_weights_of_two_formats_take_a_launch_each_and_cannot_be_gated():
-    x, layers, *norm, _, _ = problem("w4a16", 1, BF16, "cuda", (64,), norm=True)
-    given = x, layers + problem("dense", 1, BF16, "cuda", (64,))[1], *norm
-    results = project.run((*given, None, None, "mma"))
-    assert max(map(error, results, in_float64(*given, None, None))) < 2**-7
+    x, layers, around = problem("w4a16", 1, BF16, "cuda", (64,), norm=True)
+    given = x, layers + problem("dense", 1, BF16, "cuda", (64,))[1]
+    results = project.run((*given, around, "mma"))
+    assert max(map(error, results, in_float64(*given, around))) < 2**-7
     with pytest.raises(NotApplicable, match="one format"):
-        project.run((*given, "swiglu", None, "mma"))
+        project.run((*given, around._replace(activation="swiglu"), "mma"))
 
 
 @pytest.mark.parametrize(
@@ -80,8 +80,8 @@ def test_weights_of_two_formats_take_a_launch_each_and_cannot_be_gated():
         (0, lambda x: x[:, :64], r"takes floats of shape \(\.\.\., 1152\)"),
         (1, lambda layers: [(layers[0][0], layers[1][1][:5])], "bias must be"),
         (1, lambda layers: layers[:1], "two layers of one width"),
-        (2, lambda gains: gains[:64], "gains must be"),
-        (5, lambda _: tokens(1, 203), "residual must be"),
+        (2, lambda around: around._replace(gains=tokens(64)), "gains must be"),
+        (2, lambda around: around._replace(residual=tokens(1, 203)), "residual must be"),
     ],
 )
 def test_sizes_are_checked_before_a_kernel_sees_them(index, change, message):

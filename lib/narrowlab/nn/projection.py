@@ -1,7 +1,7 @@
 """Linear layers that take the same tokens, with what comes just before and after them."""
 
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -13,17 +13,10 @@ from narrowlab.ops.quantize.public import adaln, swiglu
 from narrowlab.runtime.target import target_of
 
 
-class Norm(NamedTuple):
-    """An RMSNorm."""
-
-    gains: Tensor | None = None
-    eps: float = 0.0
-
-
 def project(
     x: Tensor,
     *layers: nn.Module,
-    norm: Norm = Norm(),  # noqa: B008
+    norm: tuple[Tensor, float] | None = None,  # an RMSNorm's gains and eps
     is_gated: bool = False,
     residual: Tensor | None = None,
 ) -> list[Tensor]:
@@ -32,20 +25,21 @@ def project(
     On a GPU, dense and weight-only layers go through one op, which passes their hooks by. For a few
     tokens that is one launch. Other layers are called.
     """
+    gains, eps = norm or (None, 0.0)
     bare = [operands for layer in layers if (operands := _operands(layer))]
     if len(bare) == len(layers) and (impl := projection.fastest(target_of(x.device), len(x), bare)):
         with suppress(NotApplicable):
-            given = x, bare, *norm, "swiglu" if is_gated else None, residual, impl
-            return projection.project.run(given)
-    if norm.gains is not None:
-        x = adaln(x, norm="rms", weight=norm.gains, eps=norm.eps)
+            around = projection.Around(gains, eps, "swiglu" if is_gated else None, residual)
+            return projection.project.run((x, bare, around, impl))
+    if gains is not None:
+        x = adaln(x, norm="rms", weight=gains, eps=eps)
     results = [layer(x) for layer in layers]
     if is_gated:
         results = [swiglu(*results)]
     return results if residual is None else [results[0].add_(residual)]
 
 
-def _operands(layer: nn.Module) -> projection.Layer | None:
+def _operands(layer: nn.Module) -> tuple[Any, Tensor | None] | None:
     if type(layer) is QuantLinear and type(layer.format) is WeightOnly:
         return packed(layer.tensors), layer.bias
     return (layer.weight, layer.bias) if type(layer) is nn.Linear else None

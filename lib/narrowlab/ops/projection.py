@@ -6,7 +6,7 @@ while the launch before them runs.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,25 +26,23 @@ from narrowlab.runtime.builder import PlanBuilder
 from narrowlab.runtime.device import HOPPER
 from narrowlab.runtime.target import Target
 
-Layer = tuple[PackedWeight | Tensor, Tensor | None]  # a weight and its bias
+Layers = Sequence[tuple[PackedWeight | Tensor, Tensor | None]]  # each a weight and its bias
 MOST_STREAMED = 16
 MOST_NORMED = 4  # tokens. Beyond them, every block's own pass over x costs more than a launch
 
 
-def reference(
-    x: Tensor,
-    layers: Sequence[Layer],
-    gains: Tensor | None,
-    eps: float,
-    activation: str | None,
-    residual: Tensor | None,
-) -> list[Tensor]:
-    """RMSNorm(x)·Wᵀ + bias for each layer, in fp32, rounded once to the dtype of (M, K) `x`.
+class Around(NamedTuple):
+    """What comes before the products, and after."""
 
-    Without `gains` there is no norm. A gated `activation` makes one result of two layers, the gate
-    first. A `residual` is added to the only result.
-    """
-    tokens, results = x.float(), []
+    gains: Tensor | None = None  # of an RMSNorm; without them there is none
+    eps: float = 0.0
+    activation: str | None = None  # a gated one, which makes one result of a gate and an up layer
+    residual: Tensor | None = None  # which is added to the only result
+
+
+def reference(x: Tensor, layers: Layers, around: Around) -> list[Tensor]:
+    """RMSNorm(x)·Wᵀ + bias for each layer, in fp32, rounded once to the dtype of (M, K) `x`."""
+    (gains, eps, activation, residual), tokens, results = around, x.float(), []
     if gains is not None:
         tokens = functional.rms_norm(tokens, gains.shape, gains.float(), eps)
     for weight, bias in layers:
@@ -55,17 +53,27 @@ def reference(
     return [(y if residual is None else y + residual).to(x.dtype) for y in results]
 
 
-def _empty(plan: PlanBuilder, x: Tensor, layers: Sequence[Layer], *rest: Any) -> list[Tensor]:
-    given = layers[:1] if rest[2] else layers
+def fastest(target: Target, m: int, layers: Layers) -> str | None:
+    """The implementation for `m` tokens. None where cuBLAS, or no GPU, is to multiply."""
+    if target.kind != "cuda":
+        return None
+    if m <= MOST_STREAMED:
+        return "mma"
+    are_narrow = all(isinstance(weight, PackedWeight) for weight, _ in layers)
+    return "tiled" if are_narrow and (m <= MANY or target.capability == HOPPER) else None
+
+
+def _empty(plan: PlanBuilder, x: Tensor, layers: Layers, around: Around) -> list[Tensor]:
+    given = layers[:1] if around.activation else layers
     return [plan.empty((x.shape[0], weight.shape[0]), x.dtype) for weight, _ in given]
 
 
-def _sample(x: Tensor, *rest: Any) -> tuple[Any, ...]:
-    return x[:ROWS], *rest[:-1], None if rest[-1] is None else rest[-1][:ROWS]
+def _sample(x: Tensor, layers: Layers, around: Around) -> tuple[Any, ...]:
+    residual = None if around.residual is None else around.residual[:ROWS]
+    return x[:ROWS], layers, around._replace(residual=residual)
 
 
-def _product(plan: PlanBuilder, y: Tensor, x: Tensor, layer: Layer) -> Product:
-    weight, bias = layer
+def _product(plan: PlanBuilder, y: Tensor, x: Tensor, weight: Any, bias: Tensor | None) -> Product:
     if isinstance(weight, PackedWeight):
         return weight_only.cuda.product(plan, y, x, weight, bias)
     return Product(y, x, Coded(Decoder("dense", 16, weight.shape[1]), weight), bias)
@@ -76,19 +84,17 @@ def _chained(
     plan: PlanBuilder,
     out: list[Tensor],
     x: Tensor,
-    layers: Sequence[Layer],
-    gains: Tensor | None,
-    eps: float,
-    activation: str | None,
-    residual: Tensor | None,
+    layers: Layers,
+    around: Around,
 ) -> None:
+    gains, eps, activation, residual = around
     # The kernel rounds x·gains before it divides, which is too far for the range of fp16.
     has_norm = kernel is streamed and x.shape[0] <= MOST_NORMED and x.dtype == torch.bfloat16
     if gains is not None and not has_norm:
         normed, spec = plan.empty(x.shape, x.dtype), Spec("rms", eps, None, 1, None, x.dtype)
         producers.produce(plan, [normed], x, Operands(weight=gains), spec, leads=True)
         x, gains = normed, None
-    parts = [_product(plan, out[i % len(out)], x, layer) for i, layer in enumerate(layers)]
+    parts = [_product(plan, out[i % len(out)], x, *layer) for i, layer in enumerate(layers)]
     are_alike = len({(part.weight.decoder, part.bias is None) for part in parts}) == 1
     require(are_alike or not activation, "needs gate and up in one format")
     if kernel is tiled:
@@ -100,26 +106,7 @@ def _chained(
         kernel(plan, first._replace(activation=activation, chain=chain))
 
 
-def fastest(target: Target, m: int, layers: Sequence[Layer]) -> str | None:
-    """The implementation for `m` tokens. None where cuBLAS, or no GPU, is to multiply."""
-    if target.kind != "cuda":
-        return None
-    if m <= MOST_STREAMED:
-        return "mma"
-    are_narrow = all(isinstance(weight, PackedWeight) for weight, _ in layers)
-    return "tiled" if are_narrow and (m <= MANY or target.capability == HOPPER) else None
-
-
-def _plan(
-    plan: PlanBuilder,
-    x: Tensor,
-    layers: Sequence[Layer],
-    gains: Tensor | None,
-    eps: float,
-    activation: str | None,
-    residual: Tensor | None,
-    impl: str,
-) -> list[Tensor]:
+def _plan(plan: PlanBuilder, x: Tensor, layers: Layers, around: Around, impl: str) -> list[Tensor]:
     (m, k), widths = x.shape, [weight.shape[0] for weight, _ in layers]
     for (weight, bias), n in zip(layers, widths, strict=True):
         if isinstance(weight, PackedWeight):
@@ -127,14 +114,16 @@ def _plan(
         else:
             expect("weight", weight, (n, k), x.dtype)
         if bias is not None:
-            expect("bias", bias, (n,), x.dtype)
+            expect("bias", bias, (n,), *FLOATS)
+    gains, _, activation, residual = around
     if gains is not None:
         expect("gains", gains, (k,), *FLOATS)
     if activation and (activation not in GATED or widths != 2 * widths[:1]):
         raise ValueError(f"{activation} must be gated, and needs two layers of one width")
     if residual is not None:
         expect("residual", residual, (m, *widths), x.dtype)
-    return op.plan(plan, x, layers, gains, eps, activation, residual, impl=impl)
+    layers = [(weight, plan.cast(bias, x.dtype)) for weight, bias in layers]
+    return op.plan(plan, x, layers, around, impl=impl)
 
 
 op = Op(

@@ -32,6 +32,7 @@ def examples(x: torch.Tensor) -> dict[str, tuple[Op, *tuple[Any, ...]]]:
     extent = x.new_zeros(4, 4, dtype=torch.int32)
     past = step.Past(cache.clone(), cache.flip(0), extent[0, :2], extent[1, :1] + 99, extent[2:])
     token = new, new[:, :, :2], new[:, :, 2:], turns[:, None, :2].flatten(2)
+    gated = projection.Around(x[0], 1e-5, "swiglu")
     return {
         "rotate and quantize": (quantize_tokens, x, "int8", 256),
         "producer": (produce, x, Operands(), Spec("layer", 1e-5, "e4m3", 1, None, dtype)),
@@ -55,7 +56,7 @@ def examples(x: torch.Tensor) -> dict[str, tuple[Op, *tuple[Any, ...]]]:
         "six-way modulation": (modulation.op, x.view(-1, 2, k), x[:2], dtype),
         "gated residual": (residual.op, x[None], x[None], x[0], x[None], 1e-5),
         "norm and RoPE": (rope.op, heads, x[0, :32], turns, 1e-5),
-        "joined projections": (projection.op, few, [(w4, None)] * 2, x[0], 1e-5, "swiglu", None),
+        "joined projections": (projection.op, few, [(w4, None)] * 2, gated),
         "attention step": (step.op, *token, past, step.Heads(0.125)),
     }
 

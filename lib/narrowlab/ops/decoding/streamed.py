@@ -18,6 +18,7 @@ class Share(NamedTuple):
     depth: int  # the steps that each keeps in flight
     ahead: int = 0  # further steps, fetched into L2 while the kernel before runs
     release: int = 1
+    resident: int = 1  # in a chain, the blocks whose registers must fit a multiprocessor
 
 
 def streamed(plan: PlanBuilder, product: Product) -> None:
@@ -70,8 +71,10 @@ def _plain(decoder: Decoder, tokens: int, all_strips: int, sms: int) -> Share:
 
 def _chained(decoder: Decoder, tokens: int, all_strips: int, sms: int) -> Share:
     if decoder.name == "dense":
-        return _plain(decoder._replace(bits=8, k=2 * decoder.k), min(tokens, 4), all_strips, sms)
-    return _plain(decoder, tokens, all_strips, sms)
+        decoder, tokens = decoder._replace(bits=8, k=2 * decoder.k), min(tokens, 4)
+    share = _plain(decoder, tokens, all_strips, sms)
+    most = (24 if tokens <= 2 else 12) // share.warps
+    return share._replace(resident=max(min(ceil_div(all_strips, share.strips * sms), most), 1))
 
 
 def _with_table(decoder: Decoder, tokens: int, all_strips: int, sms: int) -> Share:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from narrowlab.nn.projection import Norm, project
+from narrowlab.nn.projection import project
 from narrowlab.ops.attention.step import Heads, Past
 from narrowlab.ops.elementwise.rope import norm_rope
 
@@ -78,5 +78,5 @@ class PromptAttention:
         return mask & self.seen[:, None, None] | torch.eye(count, dtype=torch.bool, device=device)
 
 
-def _norm(module: Any) -> Norm:
-    return Norm(module.weight, module.variance_epsilon)
+def _norm(module: Any) -> tuple[Tensor, float]:
+    return module.weight, module.variance_epsilon

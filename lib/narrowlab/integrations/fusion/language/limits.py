@@ -12,6 +12,7 @@ from narrowlab.runtime.device import autocast_dtype
 
 PARTS = ("ForCausalLM", "Model", "DecoderLayer", "Attention", "MLP", "RMSNorm", "RotaryEmbedding")
 PLAIN = ("Linear", "Embedding", "QuantEmbedding", "ModuleList", "SiLU", "SiLUActivation")
+ATTENTIONS = ("eager", "sdpa", "flash_attention", "flex_attention", "kernels-community/")
 FORMATS = {type(format) for format in OURS}  # a graph can hold their steps
 CACHES = ("cache", "past_key_values")  # as transformers has called it
 INPUTS = (*CACHES, "inputs_embeds", "position_ids", "use_cache", "logits_to_keep")
@@ -20,6 +21,8 @@ LOOP = ("logits_processor", "stopping_criteria", "streamer", "tokenizer")
 
 def why_not_model(model: Any, family: str) -> str | None:
     """A graph replays kernels, and no Python: so every module must be one whose work is known."""
+    if not (attention := model.config._attn_implementation).startswith(ATTENTIONS):
+        return f"its attention is {attention}"
     known = {*PLAIN, *(family + part for part in PARTS)}
     devices = set()
     for module in model.modules():
