@@ -7,7 +7,7 @@
 // warps of as many blocks of a grid row as give each warp TURNS, so a captured launch reads only as
 // far as each sequence has come. Warps, and then blocks, join their sums in a fixed order.
 //
-// It is a link of a chain, as in weight_only_chain.cuh: the kernel before may write only q, k and v.
+// It is a link of a chain (weight_only_chain.cuh): the kernel before may write only q, k and v.
 #include "attention_tile.cuh"
 
 constexpr int THREADS = 32 * WARPS, GROUP = HEADS / KV_HEADS, TEAMS = (GROUP + 7) / 8;

@@ -41,7 +41,8 @@ struct Turns {
   __device__ explicit Turns(const float* from) {
     const int channel = threadIdx.x % 4 * 8 + threadIdx.x % 32 / 4;
 #pragma unroll
-    for (int i = 0; i < D / 64; ++i) own[i] = reinterpret_cast<const float2*>(from)[32 * i + channel];
+    for (int i = 0; i < D / 64; ++i)
+      own[i] = reinterpret_cast<const float2*>(from)[32 * i + channel];
   }
 
   __device__ float2 of(int vector, int index) const {

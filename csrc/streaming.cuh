@@ -55,8 +55,8 @@ __device__ inline void await_previous_kernel() {
 #endif
 }
 
-// Lets the next kernel set itself up sooner still. Outside a chain (weight_only_chain.cuh), the last
-// kernel of a call never does this, so that a call costs the same after any other.
+// Lets the next kernel set itself up sooner still. Outside a chain (weight_only_chain.cuh), the
+// last kernel of a call never does this, so that a call costs the same after any other.
 __device__ inline void release_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

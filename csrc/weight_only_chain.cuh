@@ -40,7 +40,8 @@ struct Place {
 #pragma unroll
     for (int next = 1; next < (PAIRED ? 1 : WEIGHTS); ++next) {
       const u32 blocks = ((widths[next - 1] + BAND - 1) / BAND * BAND + OUTPUTS - 1) / OUTPUTS;
-      if (weight == next - 1 && block >= blocks) weight = next, width = widths[next], block -= blocks;
+      if (weight == next - 1 && block >= blocks)
+        weight = next, width = widths[next], block -= blocks;
     }
   }
 };

@@ -60,14 +60,14 @@ __device__ inline void multiply(Sum (&sums)[TILES][PANELS][SPLIT][4], const Stag
   }
 }
 
+extern "C" __global__ void __launch_bounds__(THREADS)
 #if CHAINED
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     weight_only_mma(const __grid_constant__ Operands operands) {
   const Place<OUTPUTS> place;
   const Arguments& arguments = operands.weights[place.weight];
   const Link link = operands.link;
 #else
-extern "C" __global__ void __launch_bounds__(THREADS) weight_only_mma(const Arguments arguments) {
+    weight_only_mma(const Arguments arguments) {
   const Place<OUTPUTS> place;
   const Link link = {};
 #endif
@@ -130,14 +130,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) weight_only_mma(const Argu
     }
   const int slot = threadIdx.x % OUTPUTS, output = row_in_slot(place.block * OUTPUTS + slot);
   const Epilogue epilogue(arguments, min(output, place.n() - 1));
-#pragma unroll
-  for (int i = 0; i < AHEAD * STRIPS; ++i)
-    if (const int step = STAGES + i / STRIPS; step < STEPS && inside(step))
-      prefetch(codes[i % STRIPS] + step * STEP * RUN_CODES * 4);
   if (TABLE_BYTES) __syncthreads();  // or ptxas would wait for the centroids before those loads
   const float unit = writer.write();
   if (BESIDE) await_previous_kernel();
-  if (CHAINED && RELEASE == 1) release_next_kernel();
+  if (CHAINED) release_next_kernel();
 #pragma unroll
   for (int step = 0; step < STAGES; ++step)
     if (BESIDE && inside(step)) load_tokens(stages[step], step);
@@ -170,7 +166,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) weight_only_mma(const Argu
       }
     }
   if (TABLE_BYTES) __syncthreads();
-  if (CHAINED && RELEASE == 2) release_next_kernel();
 
   // A thread holds columns 2·member and 2·member + 1, of rows quad and quad + 8.
 #pragma unroll

@@ -65,6 +65,18 @@ def test_it_matches_float64(kind, format, m, dtype, device):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("format", "m"), [("w4a16", 1), ("int4g128", 16), ("dense", 9)])
+def test_layers_wide_enough_for_tiles_to_share_their_tokens(format, m):
+    for kind, widths in [
+        ("joined", (4096, 1024, 1000)),
+        ("gated", (4500,) * 2),
+        ("residual", (4100,)),
+    ]:
+        arguments = problem(format, m, BF16, "cuda", **KINDS[kind] | {"widths": widths})
+        assert max(map(error, project.run((*arguments, "mma")), in_float64(*arguments))) < 2**-7
+
+
+@pytest.mark.gpu
 def test_weights_of_two_formats_take_a_launch_each_and_cannot_be_gated():
     x, layers, around = problem("w4a16", 1, BF16, "cuda", (64,), norm=True)
     given = x, layers + problem("dense", 1, BF16, "cuda", (64,))[1]

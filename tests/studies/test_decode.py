@@ -1,4 +1,5 @@
 import pytest
+import transformers
 
 from hub_support import gpt2, llama
 from narrowlab import cells
@@ -39,6 +40,18 @@ def test_the_notebook_measures_checks_and_reports(folder, tmp_path, open_offline
     page = open_offline(tmp_path / "run" / "report.html")
     assert "tokens a second (4 after 1 × 9 tokens)" in page.locator(".finding").inner_text()
     assert page.locator(".chart:has(.trace)").count() == 2
+
+
+@pytest.mark.gpu
+def test_every_contender_passes_its_check_on_a_gpu(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=2, vocab_size=304)
+    config.architectures = ["LlamaForCausalLM"]
+    config.save_pretrained(tmp_path)
+    given = SMALL | {"model": tmp_path, "batch": 1, "context": 9, "formats": "w4a16"}
+    parameters = Parameters.resolve(**given, compile=False, isolate=False, out=tmp_path / "run")
+    rows = cells.execute("decode", "experiment", {})["run"](parameters).frame()
+    assert set(rows.status) == {"ok"} and "torchao int4" in set(rows.contender), set(rows.reason)
 
 
 def test_a_step_that_forgets_its_position_is_wrong(folder, tmp_path, monkeypatch):

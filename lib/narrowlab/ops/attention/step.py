@@ -13,7 +13,8 @@ from narrowlab.ops.entry import Entry
 from narrowlab.runtime.builder import PlanBuilder
 from narrowlab.runtime.kernel import cuda_kernel
 
-WARPS, TURNS, BLOCKS_PER_SM, MOST_BLOCKS = 8, 2, 2, 32
+# Tuned on an H200. A block's warps each take TURNS tiles of 16 keys before another block helps.
+WARPS, TURNS, BLOCKS_PER_SM, MOST_BLOCKS = 8, 2, 1, 32
 
 
 class Past(NamedTuple):

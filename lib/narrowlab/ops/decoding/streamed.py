@@ -16,9 +16,6 @@ class Share(NamedTuple):
     strips: int  # of eight rows
     warps: int  # that split K
     depth: int  # the steps that each keeps in flight
-    ahead: int = 0  # further steps, fetched into L2 while the kernel before runs
-    release: int = 1
-    resident: int = 1  # in a chain, the blocks whose registers must fit a multiprocessor
 
 
 def streamed(plan: PlanBuilder, product: Product) -> None:
@@ -70,11 +67,21 @@ def _plain(decoder: Decoder, tokens: int, all_strips: int, sms: int) -> Share:
 
 
 def _chained(decoder: Decoder, tokens: int, all_strips: int, sms: int) -> Share:
-    if decoder.name == "dense":
-        decoder, tokens = decoder._replace(bits=8, k=2 * decoder.k), min(tokens, 4)
-    share = _plain(decoder, tokens, all_strips, sms)
-    most = (24 if tokens <= 2 else 12) // share.warps
-    return share._replace(resident=max(min(ceil_div(all_strips, share.strips * sms), most), 1))
+    """K is split among as many warps as fit one wave. Tuned on an H200, in an 8B model's step."""
+    all_tiles, steps = ceil_div(all_strips, 2), ceil_div(decoder.k, 4 * decoder.run)
+
+    def warps_for(per_sm: int, blocks: int, least: int = 2) -> int:
+        fitting = next_power_of_two(per_sm * sms // blocks + 1) // 2
+        return max(least, min(fitting, next_power_of_two(steps), 16))
+
+    if tokens <= 4 and decoder.bits == 4:
+        return Share(2, warps_for(16, all_tiles), 4)
+    if tokens <= 4:
+        return Share(2, warps_for(32, all_tiles, 8 if decoder.name == "dense" else 2), 2)
+    # x is now most of what a warp loads, so up to four tiles share it.
+    tiles = min(ceil_div(all_tiles, sms), 4)
+    warps = warps_for(16 if tiles < 4 else 8, ceil_div(all_tiles, tiles))
+    return Share(2 * tiles, warps, 1 if warps == 16 and decoder.bits == 4 else 2)
 
 
 def _with_table(decoder: Decoder, tokens: int, all_strips: int, sms: int) -> Share:

@@ -25,7 +25,7 @@ def why_not_model(model: Any, family: str) -> str | None:
         return f"its attention is {attention}"
     known = {*PLAIN, *(family + part for part in PARTS)}
     devices = set()
-    for module in model.modules():
+    for module in modules_in(model):
         kind = type(module)
         if isinstance(module, QuantLinear):
             if type(module.format) not in FORMATS:
@@ -73,13 +73,21 @@ def why_not_call(
     return None
 
 
+def modules_in(model: nn.Module) -> list[Any]:
+    """`Module.modules` makes their names too, which delays the first token by milliseconds."""
+    found: list[Any] = [model]
+    for module in found:
+        found += [one for one in module._modules.values() if one is not None]
+    return found
+
+
 def cache_in(given: dict[str, Any]) -> tuple[str, Any]:
     return next(((name, given[name]) for name in CACHES if name in given), ("", None))
 
 
 def _is_watched(module: nn.Module) -> bool:
     """transformers leaves hooks of its own, which are idle unless hidden states are asked for."""
-    hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
-    if any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks):
-        return True
+    for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
+        if not getattr(hook, "__module__", "").startswith("transformers."):
+            return True
     return "forward" in vars(module) or module._compiled_call_impl is not None

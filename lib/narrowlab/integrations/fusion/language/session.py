@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from narrowlab.integrations.fusion.language.layers import PromptAttention, next_logits, turns_at
+from narrowlab.integrations.fusion.language.limits import modules_in
 from narrowlab.ops.attention import step
 from narrowlab.ops.attention.step import Past
 
@@ -115,7 +116,7 @@ def session_for(model: Any, prompt: Tensor, new: int) -> Iterator[Session]:
 
 def _basis(model: Any) -> Iterator[Any]:
     """All that a graph has built in. The values at these addresses may change."""
-    for module in model.modules():
+    for module in modules_in(model):
         facts = vars(module)
         yield facts.get("format"), facts.get("variance_epsilon"), facts.get("attention_scaling")
         for one in (*module._parameters.values(), *module._buffers.values()):
