@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -167,7 +168,6 @@ class Recorder:
         return ids[:, -1] % 5 == 0
 
 
-@pytest.mark.filterwarnings("ignore:.* runs its PyTorch reference")  # for fp32 on a GPU
 @pytest.mark.parametrize(
     "options",
     [
@@ -179,6 +179,8 @@ class Recorder:
     ids=["greedy", "sampled", "processors", "eos"],
 )
 def test_a_caller_sees_all_that_the_ordinary_loop_shows(options, device):
+    # For fp32 on a GPU. In some versions of pytest, a mark would lose to the module's.
+    warnings.filterwarnings("ignore", ".* runs its PyTorch reference")
     inputs, seen = prompt(device, (0, 5)), []
     for model in pair(device, "Mistral", torch.float32):
         torch.manual_seed(1)

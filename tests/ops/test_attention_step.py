@@ -42,6 +42,7 @@ def in_float64(q, k, v, turns, past, heads):
         return torch.cat([pairs.real, pairs.imag], 2)
 
     q, k, end, results = turned(q, heads.q_gains), turned(k, heads.k_gains), int(past.length), []
+    q = q.to(v.dtype).double()  # as in the model; a large key magnifies this rounding
     for i, start in enumerate(past.starts.tolist()):
         first = max(start, end + 1 - (heads.window or end + 1))
         keys = torch.cat([past.keys[i, :, first:end], k[i, :, None]], 1)
