@@ -52,6 +52,14 @@ def test_a_run_cut_short_anywhere_still_draws_and_says_so(path):
         assert draw(part).warnings[0].startswith("INCOMPLETE")
 
 
+def test_a_stopped_run_of_ours_has_its_notebooks_figures():
+    released = store.read(ROOT / "reports" / "reference" / "ffn")
+    whole = draw(released)
+    stopped = released.model_copy(update={"question": whole.result.question, "complete": False})
+    assert draw(stopped).finding == whole.finding
+    assert draw(stopped.model_copy(update={"question": "Mine?"})).finding != whole.finding
+
+
 def test_every_format_of_ours_has_a_colour_of_its_own():
     assert len({COLOURS[name] for name in NAMES}) == len(NAMES)
     assert colour("mine") != colour("yours")

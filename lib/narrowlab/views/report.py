@@ -181,10 +181,15 @@ def _part(given: Any) -> Part | None:
 
 
 def draw(result: Result) -> Report:
-    """A run of the first release holds no figures, so its notebook's cells draw them."""
-    if result.question is not None or result.study not in STUDIES:
+    """A run of the first release holds no figures, nor does one that was stopped. If the study is
+    one of ours, its notebook's cells draw them.
+    """
+    is_undrawn = result.question is None or not (result.complete or result.sections)
+    if not is_undrawn or result.study not in STUDIES:
         return Report(result)
-    update = {"question": cells.title(result.study), "sections": {}}
+    if result.question not in (None, title := cells.title(result.study)):
+        return Report(result)  # a study of the user's, under the same name
+    update = {"question": title, "sections": {}}
     report = Report(result.model_copy(update=update))
     try:
         names = cells.execute(result.study, "report", {"report": report})
