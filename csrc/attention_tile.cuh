@@ -3,6 +3,7 @@
 // Scores are q·Kᵀ, with a head in each quad. They come out as the column operand of Vᵀ·Pᵀ needs
 // them. The order of channels is free in both products, so each thread loads whole vectors.
 #pragma once
+#include "numbers.cuh"
 #include "streaming.cuh"
 
 constexpr float LOWEST = -1e30f, LOG2_E = 1.44269504f;  // finite, so that a difference is too
@@ -13,11 +14,6 @@ __device__ inline u32 word_of(const uint4& vector, int index) {
 
 __device__ inline float value_of(const uint4& vector, int index) {
   return widen(u16(word_of(vector, index / 2) >> index % 2 * 16));
-}
-
-__device__ inline uint4 vector_of(const float* values) {
-  return {make_pair(values[0], values[1]), make_pair(values[2], values[3]),
-          make_pair(values[4], values[5]), make_pair(values[6], values[7])};
 }
 
 __device__ inline float sum_over_quad(float value) {
@@ -91,7 +87,7 @@ struct Head {
         const float2 by = turns.of(vector, i);
         low[i] = real * by.x - imaginary * by.y, high[i] = real * by.y + imaginary * by.x;
       }
-      vectors[vector] = vector_of(low), vectors[vector + VECTORS / 2] = vector_of(high);
+      vectors[vector] = vector_of<u16>(low), vectors[vector + VECTORS / 2] = vector_of<u16>(high);
     }
   }
 };

@@ -106,7 +106,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   const u32 cells = QUANTIZE ? describe_cell(arguments) : 0;
   await_previous_kernel();
   release_next_kernel();
-  #pragma unroll
+#pragma unroll
   for (int i = 0; i < BUFFERS; ++i) fetch(blockIdx.x + i * gridDim.x, i);
   u32 sources[HELD / 2] = {};  // two in a word: 15 bits of column under a sign
 #pragma unroll

@@ -184,8 +184,8 @@ def draw(result: Result) -> Report:
     """A run of the first release holds no figures, nor does one that was stopped. If the study is
     one of ours, its notebook's cells draw them.
     """
-    is_undrawn = result.question is None or not (result.complete or result.sections)
-    if not is_undrawn or result.study not in STUDIES:
+    is_drawn = result.question is not None and (result.complete or result.sections)
+    if is_drawn or result.study not in STUDIES:
         return Report(result)
     if result.question not in (None, title := cells.title(result.study)):
         return Report(result)  # a study of the user's, under the same name

@@ -14,7 +14,7 @@ from narrowlab.runtime.builder import PlanBuilder
 from narrowlab.runtime.kernel import cuda_kernel
 
 # Tuned on an H200. A block's warps each take TURNS tiles of 16 keys before another block helps.
-WARPS, TURNS, BLOCKS_PER_SM, MOST_BLOCKS = 8, 2, 1, 32
+WARPS, TURNS, MOST_BLOCKS = 8, 2, 32
 
 
 class Past(NamedTuple):
@@ -76,7 +76,7 @@ def _cuda(
     require(width in (64, 128, 256), "needs heads of 64, 128 or 256 channels")
     served, rows = min(count // kv_count, 8), batch * kv_count * ceil_div(count // kv_count, 8)
     require(rows < 2**16, "has too many sequences")
-    blocks = max(1, min(BLOCKS_PER_SM * plan.target.multiprocessors // rows, MOST_BLOCKS))
+    blocks = max(1, min(plan.target.multiprocessors // rows, MOST_BLOCKS))
     blocks = min(blocks, ceil_div(1 + ceil_div(capacity - 1, 16), WARPS * TURNS))
     defines = {"D": width, "HEADS": count, "KV_HEADS": kv_count, "WARPS": WARPS, "TURNS": TURNS}
     defines |= {"NORM": heads.q_gains is not None, "BF16": q.dtype == torch.bfloat16}

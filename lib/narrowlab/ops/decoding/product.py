@@ -36,6 +36,10 @@ class Decoder(NamedTuple):
         return 128 // self.bits if self.bits >= 8 else 32
 
     @property
+    def operand_bytes(self) -> int:
+        return 1 if self.is_integer else 2
+
+    @property
     def table_bytes(self) -> int:
         return 128 << self.bits * (2 if self.bits <= 4 else 1) if self.name == "codebook" else 0
 
@@ -116,11 +120,12 @@ def launch(
         widths.append(part.y.shape[0 if x is None else 1])
     # Off Hopper a self-check comes between them in the first call, which would build two kernels.
     is_beside = plan.target.capability == HOPPER and follows_tokens(plan)
+    options = False, False, False, is_beside
     if chain:
-        given += plan.dense(chain[1:])
+        given += plan.dense((chain.gains, chain.residual, chain.eps))
         fields += "PPf"
         is_beside = not plan.steps or type(plan.steps[-1][0]) is Launch  # and so not a copy
-    options = bool(chain), *[one is not None for one in (chain or Chain())[1:3]], is_beside
+        options = True, chain.gains is not None, chain.residual is not None, is_beside
     dtypes = [one if one is None else one.dtype for one in (y, weight.row_scales, bias)]
     problem = weight.decoder, tuple(widths), activation, options, *dtypes
     shape = "T" * bool(box_rows) + fields, threads, shared_bytes, m > 0

@@ -58,7 +58,7 @@ def _plain(decoder: Decoder, tokens: int, all_strips: int, sms: int) -> Share:
         return Share(2, warps, 4 if all_tiles * warps <= 16 * sms or steps <= 4 * warps else 2)
     # x is now most of what a warp loads, so tiles share it where there are enough of them.
     if sms < all_tiles <= 2 * sms and tokens <= 16 and steps >= 16:  # a block a multiprocessor
-        is_wide = tokens * decoder.run * (1 if decoder.is_integer else 2) > 512  # x, in registers
+        is_wide = tokens * decoder.run * decoder.operand_bytes > 512  # x, in registers
         return Share(4, 16, 1 if is_wide and steps > 32 else 2)
     tiles = 2 if all_tiles > 2 * sms else 1
     return Share(

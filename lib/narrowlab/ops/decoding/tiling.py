@@ -41,14 +41,14 @@ class Memory(NamedTuple):
 
 def memory(target: Target, decoder: Decoder, tiling: Tiling) -> Memory | None:
     """`Shared` in tiled.cuh, if it fits."""
-    column_bytes = tiling.tokens * (1 if decoder.is_integer else 2)
+    column_bytes = tiling.tokens * decoder.operand_bytes
     span = 64 if decoder.name == "nvfp4" else decoder.group or tiling.chunk
     row_bytes = 16 * (tiling.chunk * decoder.bits // 128 | 1) + 4 * tiling.chunk // span
     rings = tiling.teams * tiling.rows * tiling.ring * row_bytes
     fixed = ceil_div(decoder.table_bytes, 1024) * 1024 + 512  # with the barriers
     columns, stages = tiling.chunk, tiling.ring
     if target.capability == HOPPER:
-        batch = 32 * tiling.slices * tiling.tokens // column_bytes
+        batch = 32 * tiling.slices // decoder.operand_bytes
         columns = min(max((16 << 10) // column_bytes, batch), columns)
         columns = 1 << columns.bit_length() - 1
         room = target.shared_bytes - fixed - rings
@@ -68,12 +68,10 @@ def choose(target: Target, decoder: Decoder, m: int, rows: int) -> Tiling:
 
 @cache
 def _fastest(target: Target, decoder: Decoder, m: int, rows: int) -> Tiling:
-    operand_bytes = 1 if decoder.is_integer else 2
-
     def cost(one: Tiling) -> float:
         waves = ceil_div(one.tiles(m, rows) * one.split, target.multiprocessors)
-        working = (DECODING + one.tokens * operand_bytes / 2) * one.rows
-        fetching = FETCHING * (one.tokens * operand_bytes + one.rows * decoder.bits / 8)
+        working = (DECODING + one.tokens * decoder.operand_bytes / 2) * one.rows
+        fetching = FETCHING * (one.tokens * decoder.operand_bytes + one.rows * decoder.bits / 8)
         columns = decoder.k / one.split + TRADING * (one.split - 1)
         return waves * (max(working, fetching) * columns + STARTING)
 
