@@ -8,10 +8,7 @@ constexpr int THREADS = 32 * MULTIPLIERS;
 static_assert(CLUSTER == 1 && STAGES == RING && STAGE_COLUMNS == CHUNK);
 
 struct TiledArguments {
-  Arguments rest;
-#if CHAINED
-  u8 more[sizeof(Operands) - sizeof(Arguments)];
-#endif
+  Operands operands;
 };
 
 struct Tokens {

@@ -5,12 +5,14 @@
 // From a warp's sums to memory, a 16×8 tile at a time.
 struct Outbox {
   const Arguments& arguments;
+  const Link& link;
   const u32 first_output;
   const int first_token;
   Epilogue epilogues[2 * REPEATS];
 
-  __device__ Outbox(const Arguments& arguments, u32 first_output, int first_token)
-      : arguments(arguments), first_output(first_output), first_token(first_token) {
+  __device__ Outbox(const Operands& operands, u32 first_output, int first_token)
+      : arguments(operands.weights[0]), link(operands.link), first_output(first_output),
+        first_token(first_token) {
 #pragma unroll
     for (int strip = 0; strip < 2 * REPEATS; ++strip)
       epilogues[strip] = Epilogue(arguments, min(output_of(strip), N - 1u));
@@ -50,7 +52,7 @@ struct Outbox {
     u16* to = static_cast<u16*>(arguments.y) + u64(token) * N + output;
     if (RESIDUAL) {
       static_assert(!RESIDUAL || (TRANSPOSES && !GATED), "a residual is read as whole vectors");
-      const u16* from = static_cast<const u16*>(link_of(arguments).residual);
+      const u16* from = static_cast<const u16*>(link.residual);
       const uint2 added = __ldg(reinterpret_cast<const uint2*>(from + u64(token) * N + output));
       pairs[0] = pair_add(pairs[0], added.x), pairs[1] = pair_add(pairs[1], added.y);
     }

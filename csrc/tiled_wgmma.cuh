@@ -15,10 +15,7 @@ static_assert(REGISTERS < 256 && SHARE <= 2);
 
 struct TiledArguments {
   TensorMap x;
-  Arguments rest;
-#if CHAINED
-  u8 more[sizeof(Operands) - sizeof(Arguments)];
-#endif
+  Operands operands;
 };
 
 #define SPELL(...) #__VA_ARGS__
@@ -65,7 +62,7 @@ struct Stage {
 };
 
 __device__ inline void fetch_tokens(const TiledArguments& arguments, u32 team) {
-  const int m = arguments.rest.m, rows = box_rows<SHARE>(TOKENS, m);
+  const int m = arguments.operands.weights[0].m, rows = box_rows<SHARE>(TOKENS, m);
   const int part = blockIdx.x % SHARE * rows;
   Stage stage{team};
   Tile tile;

@@ -36,6 +36,17 @@ struct Arguments {
   int m;
 };
 
+struct Link {  // see weight_only_chain.cuh
+  const u8* gains;
+  const void* residual;
+  float eps;
+};
+
+struct Operands {
+  Arguments weights[WEIGHTS];
+  Link link;
+};
+
 // Turns the sums for one output into its value. Made early, so that its loads are long done.
 struct Epilogue {
   u32 row_scales[1 + GATED], biases[1 + GATED];

@@ -11,22 +11,6 @@
 #pragma once
 #include "weight_only.cuh"
 
-struct Link {
-  const u8* gains;
-  const void* residual;
-  float eps;
-};
-
-struct Operands {
-  Arguments weights[WEIGHTS];
-  Link link;
-};
-
-// Of the first `Arguments` of some `Operands`.
-__device__ inline Link link_of(const Arguments& first) {
-  return CHAINED ? reinterpret_cast<const Operands&>(first).link : Link{};
-}
-
 // Which weight a block of OUTPUTS outputs serves, and which of that weight's blocks it is.
 template <int OUTPUTS>
 struct Place {

@@ -3,7 +3,8 @@
 #include "weight_only.cuh"
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-    weight_only_decode(const Arguments arguments) {
+    weight_only_decode(const __grid_constant__ Operands operands) {
+  const Arguments& arguments = operands.weights[0];
   const u64 index = u64(blockIdx.x) * (32 * WARPS * PASSES) + threadIdx.x;
 #pragma unroll
   for (int pass = 0; pass < PASSES; ++pass) {

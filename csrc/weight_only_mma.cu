@@ -60,17 +60,16 @@ __device__ inline void multiply(Sum (&sums)[TILES][PANELS][SPLIT][4], const Stag
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-#if CHAINED
+// Where kernels overlap, a short one gains by leaving room for the next one's blocks. NVFP4's takes
+// just over 64 registers, and is held to 64 in the shapes where that was faster.
+constexpr bool IS_HELD = __CUDA_ARCH__ >= 900 && DECODER == FROM_NVFP4 && !CHAINED &&
+                         STAGES == STEPS && TOKENS <= (STEPS == 3 ? 4 : 2);
+
+extern "C" __global__ void __launch_bounds__(THREADS, IS_HELD ? 1024 / THREADS : 0)
     weight_only_mma(const __grid_constant__ Operands operands) {
   const Place<OUTPUTS> place;
   const Arguments& arguments = operands.weights[place.weight];
   const Link link = operands.link;
-#else
-    weight_only_mma(const Arguments arguments) {
-  const Place<OUTPUTS> place;
-  const Link link = {};
-#endif
   const u32 warp = threadIdx.x / 32, quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
   const u32 first_run = warp * 4 + member;
   const int first_token = blockIdx.y * TOKENS;

@@ -9,7 +9,8 @@ __device__ inline float dot(u32 a, u32 b, float sum) {
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-    weight_only_simt(const Arguments arguments) {
+    weight_only_simt(const __grid_constant__ Operands operands) {
+  const Arguments& arguments = operands.weights[0];
   const int lane = threadIdx.x % 32, first_token = blockIdx.y * TOKENS;
   const int output = row_in_slot(blockIdx.x * WARPS + threadIdx.x / 32);
   await_previous_kernel();

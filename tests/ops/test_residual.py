@@ -47,6 +47,7 @@ def test_a_branch_of_another_shape_is_refused():
 
 
 @pytest.mark.gpu
+@pytest.mark.xdist_group("tens of gigabytes")
 def test_the_last_tokens_of_a_huge_input_are_right():
     x, weight = tokens(1, 1, 3840, device="cuda"), tokens(3840, device="cuda")
     many = x.repeat(1, 2**31 // 3840 + 2, 1)

@@ -66,6 +66,7 @@ def test_a_table_for_other_tokens_is_refused():
 
 
 @pytest.mark.gpu
+@pytest.mark.xdist_group("tens of gigabytes")
 def test_the_last_tokens_of_a_huge_input_are_right():
     x, weight, turns = problem((1, 1, 30, 128), torch.bfloat16, "cuda")
     count = 2**31 // x.numel() + 2

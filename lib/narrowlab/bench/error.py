@@ -19,6 +19,13 @@ def relative_error(actual: Tensor, expected: Tensor, offset: Tensor | None = Non
     return float((difference / size) ** 0.5 if size else difference**0.5)
 
 
+def kl_nats(logits: Tensor, expected: Tensor) -> float:
+    """The mean KL divergence of the distributions along the last axis from the `expected` ones."""
+    ours, theirs = logits.log_softmax(-1), expected.log_softmax(-1)
+    terms = torch.where(theirs.isneginf(), 0, theirs.exp() * (theirs - ours))
+    return max(float(terms.sum(-1).mean()), 0.0)
+
+
 def rounding_of(offset: Tensor | None, expected: Tensor, roundoff: float) -> float:
     """The relative error that a right kernel can leave, as it rounds a sum that holds `offset`."""
     if offset is None or not (size := _squares(expected, offset)):

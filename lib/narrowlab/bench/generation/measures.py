@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from narrowlab.bench.error import kl_nats
 from narrowlab.bench.generation.source import cache_bytes
 from narrowlab.bench.pipelines.variants import twin
 from narrowlab.bench.timing import Clocks
@@ -72,11 +73,8 @@ def _widened(layer: nn.Linear, x: Tensor) -> Tensor:
 
 
 def agreement(logits: Tensor, dense: Tensor) -> dict[str, float]:
-    ours, theirs = logits.log_softmax(1), dense.log_softmax(1)
-    return {
-        "kl_nats": max(float((theirs.exp() * (theirs - ours)).sum(1).mean()), 0.0),
-        "same_token": float((logits.argmax(1) == dense.argmax(1)).float().mean()),
-    }
+    same = logits.argmax(1) == dense.argmax(1)
+    return {"kl_nats": kl_nats(logits, dense), "same_token": float(same.float().mean())}
 
 
 def step_bytes(model: Any, batch: int, length: float) -> float:

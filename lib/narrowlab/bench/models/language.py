@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from narrowlab.bench.error import kl_nats
 from narrowlab.bench.models import texts
 from narrowlab.bench.models.parameters import LEAST_CONTEXT, Parameters
 from narrowlab.bench.models.skeleton import model_class
@@ -37,12 +38,10 @@ class NextToken(Task):
     def judge(self, model: nn.Module) -> Checked:
         divergences, losses = [], []
         for call, expected in zip(self.held_out, self.expected, strict=True):
-            ours = self.run(model, call).log_softmax(-1)
-            theirs = expected.to(self.device).log_softmax(-1)
-            terms = torch.where(theirs.isneginf(), 0, theirs.exp() * (theirs - ours))
-            divergences.append(max(float(terms.sum(-1).mean()), 0.0))
+            logits = self.run(model, call)
+            divergences.append(kl_nats(logits, expected.to(self.device)))
             following = call[1]["input_ids"][0, 1:].to(self.device)
-            losses.append(float(functional.nll_loss(ours[:-1], following)))
+            losses.append(float(functional.cross_entropy(logits[:-1], following)))
         metrics = {
             "kl_nats": statistics.fmean(divergences),
             "perplexity": math.exp(statistics.fmean(losses)),

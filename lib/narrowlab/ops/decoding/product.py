@@ -14,7 +14,7 @@ from narrowlab.runtime.kernel import Kernel, TensorMap, cuda_kernel, type_name
 from narrowlab.runtime.plan import Launch
 from narrowlab.runtime.target import Target
 
-FIELDS = "PPPPPPPPPi"  # `Arguments` in weight_only.cuh
+ARGUMENTS, LINK = "PPPPPPPPPi", "PPf"  # the fields of those structs in weight_only.cuh
 # These wait for all before them and touch no weight, so the next kernel can read one beside them.
 PREPARE_TOKENS = ("producers", "codebook_rotate")
 
@@ -111,24 +111,23 @@ def launch(
 ) -> None:
     y, x, weight, bias, activation, _, chain = product
     m = 0 if x is None else y.shape[0]
-    given, fields, widths = list[Any](), "", list[int]()
+    given, widths = list[Any](), list[int]()
     for part in product.parts:
         tensors: list[Any] = [part.x, part.token_scales, *part.weight[1:], part.bias]
         given += [one if one is None or one.is_dense else plan.dense(one) for one in tensors]
         given += part.y, m
-        fields += FIELDS
         widths.append(part.y.shape[0 if x is None else 1])
+    given += plan.dense((chain.gains, chain.residual, chain.eps)) if chain else (None, None, 0.0)
     # Off Hopper a self-check comes between them in the first call, which would build two kernels.
     is_beside = plan.target.capability == HOPPER and follows_tokens(plan)
     options = False, False, False, is_beside
     if chain:
-        given += plan.dense((chain.gains, chain.residual, chain.eps))
-        fields += "PPf"
         is_beside = not plan.steps or type(plan.steps[-1][0]) is Launch  # and so not a copy
         options = True, chain.gains is not None, chain.residual is not None, is_beside
     dtypes = [one if one is None else one.dtype for one in (y, weight.row_scales, bias)]
     problem = weight.decoder, tuple(widths), activation, options, *dtypes
-    shape = "T" * bool(box_rows) + fields, threads, shared_bytes, m > 0
+    fields = "T" * bool(box_rows) + ARGUMENTS * len(widths) + LINK
+    shape = fields, threads, shared_bytes, m > 0
     kernel = _kernel(plan.target, name, problem, shape, **tuning)
     plan.launch(kernel, grid, *([TensorMap(given[0], box_rows)] if box_rows else []), *given)
 

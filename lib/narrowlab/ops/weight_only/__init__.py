@@ -25,8 +25,10 @@ def _empty(
 
 
 def _are_not_few(target: Target, x: Tensor, weight: PackedWeight, *_: Any) -> bool:
+    """Tiles gather NVFP4's scales slowly, so streaming also wins while it takes one wave."""
     n, k = weight.shape
-    return x.shape[0] > few(n * k, weight.codes.shape[1] == k)
+    is_one_wave = weight.block_scales is not None and n <= 32 * target.multiprocessors
+    return x.shape[0] > few(n * k, weight.codes.shape[1] == k or is_one_wave)
 
 
 def _are_many(target: Target, x: Tensor, *_: Any) -> bool:
