@@ -63,7 +63,7 @@ __device__ inline void multiply(Sum (&sums)[TILES][PANELS][SPLIT][4], const Stag
 // Where kernels overlap, a short one gains by leaving room for the next one's blocks. NVFP4's takes
 // just over 64 registers, and is held to 64 in the shapes where that was faster.
 constexpr bool IS_HELD = __CUDA_ARCH__ >= 900 && DECODER == FROM_NVFP4 && !CHAINED &&
-                         STAGES == STEPS && TOKENS <= (STEPS == 3 ? 4 : 2);
+                         STAGES == STEPS && (STEPS == 3 ? TOKENS <= 4 : STEPS < 3 && TOKENS == 2);
 
 extern "C" __global__ void __launch_bounds__(THREADS, IS_HELD ? 1024 / THREADS : 0)
     weight_only_mma(const __grid_constant__ Operands operands) {

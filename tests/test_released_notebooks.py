@@ -45,8 +45,9 @@ def test_it_measures_with_its_parameters(name, tmp_path):
 
 @pytest.mark.parametrize("name", [*GIVEN, "images", "model"])
 def test_it_replays_a_released_run(name, tmp_path):
-    result = execute(name, replay=str(REFERENCE / name), out=str(tmp_path))
-    assert result.rows == store.read(REFERENCE / name).rows
+    run = replaced if (replaced := RELEASED / "results" / name).exists() else REFERENCE / name
+    assert not store.read(run).definitions  # which that release did not store
+    assert execute(name, replay=str(run), out=str(tmp_path)).rows == store.read(run).rows
 
 
 @pytest.mark.slow

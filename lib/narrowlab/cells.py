@@ -107,6 +107,10 @@ def is_live() -> bool:
     return bool(request and request["content"].get("allow_stdin", True))
 
 
+def notebooks() -> list[str]:
+    return [path.stem for path in bundled("notebooks").glob("*.ipynb")]
+
+
 def _cells(notebook: str) -> list[dict[str, Any]]:
     return json.loads((bundled("notebooks") / f"{notebook}.ipynb").read_bytes())["cells"]
 

@@ -43,7 +43,7 @@ def saved(kind, folder):
         pytest.param(
             kind, marks=[pytest.mark.slow] * (kind not in ("model", "comparison", "index"))
         )
-        for kind in (*STUDIES, "comparison", "index")
+        for kind in (*STUDIES, "decode", "comparison", "index")
     ],
 )
 def test_a_page_fits_and_can_be_read(kind, tmp_path, open_offline):

@@ -67,6 +67,16 @@ def test_headlines_give_the_errors_that_their_rows_hold():
     assert f"at {views.percent(step)} error in a step" in report("images_zimage").finding
 
 
+def test_a_run_of_the_first_release_says_which_of_its_errors_are_too_low():
+    assert any("each fused block" in one for one in report("images_zimage").warnings)
+    assert not any(report(name).result.hidden_error for name in ("images", "ffn"))
+
+
+def test_the_stored_blocks_have_their_true_error():
+    blocks = report("ffn").timed(contender="auto", op="swiglu", bits=4)
+    assert len(blocks) and blocks.error.between(0.13, 0.16).all()
+
+
 def test_the_stack_is_given_a_format_that_is_both_fast_and_close():
     assert re.search(
         r"use convrot(int)?8: 1\.\d\d× bf16, \d\.\d+% drift", report("vram_drift").finding

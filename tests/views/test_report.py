@@ -11,6 +11,7 @@ from results_support import CONTENDERS, synthetic
 from support import NAMES, ROOT
 
 REFERENCES = sorted((ROOT / "reports" / "reference").glob("*/result.json"))
+RELEASED = sorted((ROOT / "tests" / "released").glob("results/*/result.json"))
 HOSTILE = ["</script><img src=//example.invalid/x onerror=alert(1)>", "=1+1|x", "<b>%{x}</b>"]
 
 
@@ -52,10 +53,10 @@ def test_a_run_cut_short_anywhere_still_draws_and_says_so(path):
         assert draw(part).warnings[0].startswith("INCOMPLETE")
 
 
-def test_a_stopped_run_of_ours_has_its_notebooks_figures():
-    released = store.read(ROOT / "reports" / "reference" / "ffn")
-    whole = draw(released)
-    stopped = released.model_copy(update={"question": whole.result.question, "complete": False})
+@pytest.mark.parametrize("name", ["ffn", "decode"])
+def test_a_stopped_run_of_ours_has_its_notebooks_figures(name):
+    whole = draw(stored := store.read(ROOT / "reports" / "reference" / name))
+    stopped = stored.model_copy(update={"complete": False, "finding": None, "sections": {}})
     assert draw(stopped).finding == whole.finding
     assert draw(stopped.model_copy(update={"question": "Mine?"})).finding != whole.finding
 
@@ -74,7 +75,9 @@ def test_drawing_does_not_import_torch(tmp_path):
     assert (tmp_path / "report.html").exists()
 
 
-@pytest.mark.parametrize("path", REFERENCES, ids=lambda path: path.parent.name)
+@pytest.mark.parametrize(
+    "path", REFERENCES + RELEASED, ids=lambda path: "/".join(path.parts[-3:-1])
+)
 def test_reference_runs_draw_offline(path, tmp_path, open_offline):
     report = draw(store.read(path))
     report.save(tmp_path / "report.html")

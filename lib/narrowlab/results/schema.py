@@ -30,6 +30,7 @@ UNSTORED = {"micro": {"rival": "fp8"}, "adaln": {"baseline": "chain", "control":
 HIDDEN = {
     "ffn": "the output's bias hid most of a block's error",
     "vram_drift": "the residual hid part of the drift",
+    "images": "the residual hid part of the error of each fused block",
 }
 
 
@@ -112,7 +113,10 @@ class Result(BaseModel):
     @property
     def hidden_error(self) -> str | None:
         """Why its errors are too low, if they are. Only the first release stored no definitions."""
-        return None if self.definitions or not self.rows else HIDDEN.get(self.study)
+        rows = [
+            row for row in self.rows if self.study != "images" or "block_format_error" in row.series
+        ]
+        return None if self.definitions or not rows else HIDDEN.get(self.study)
 
     @property
     def yardsticks(self) -> set[str]:

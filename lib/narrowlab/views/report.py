@@ -25,6 +25,7 @@ from narrowlab.views.sections import Part, Section, embedded, templates
 from narrowlab.views.tables import Table
 
 # The released notebooks. Each has a module in `studies`.
+# Those with a module in `narrowlab.studies`, for notebooks copied from the first release.
 STUDIES = ("micro", "vram_drift", "ffn", "codebook", "adaln", "images", "model", "explore")
 
 
@@ -185,7 +186,7 @@ def draw(result: Result) -> Report:
     one of ours, its notebook's cells draw them.
     """
     is_drawn = result.question is not None and (result.complete or result.sections)
-    if is_drawn or result.study not in STUDIES:
+    if is_drawn or result.study not in cells.notebooks():
         return Report(result)
     if result.question not in (None, title := cells.title(result.study)):
         return Report(result)  # a study of the user's, under the same name
