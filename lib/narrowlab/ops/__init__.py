@@ -3,6 +3,7 @@
 The names in `__all__` are public. Each function takes `impl=` and `out=`.
 """
 
+from narrowlab.ops.attention.public import attention
 from narrowlab.ops.codebook.public import matmul_packed_weight, pack_indices, unpack_indices
 from narrowlab.ops.elementwise.modulation import split_modulation
 from narrowlab.ops.quantize.activations import Activations
@@ -16,6 +17,7 @@ __all__ = [
     "FromTable",
     "PackedWeight",
     "adaln",
+    "attention",
     "dequantize_weight",
     "gelu",
     "matmul_packed_weight",

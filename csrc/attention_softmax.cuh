@@ -1,0 +1,137 @@
+// The softmax of attention.cu. A thread has a quarter of two rows: score i is in row i / 2 % 2.
+//
+// Weights are relative to their own tile's peak, and the running sums are brought to each new
+// tile's units. That takes one multiply-add a sum, which also adds the tile and scales its values.
+#pragma once
+#include "attention_products.cuh"
+
+// As in reference.py. Logits are in powers of two.
+constexpr float HIDDEN = -0x1p100f, PEAK = 8;
+// A tile that lies further below the highest so far counts as if it lay here, so no sum overflows.
+constexpr float DEEPEST = 40;
+
+__device__ inline float power_of_two(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}
+
+template <class T>
+__device__ inline T most_in_row(T value) {
+  value = max(value, __shfl_xor_sync(~0u, value, 1));
+  return max(value, __shfl_xor_sync(~0u, value, 2));
+}
+
+// The highest of a series of exponents, and how far below it the latest is taken to be.
+struct Level {
+  float most = HIDDEN, depth = 0;
+
+  // Returns the factor that brings a sum to the new units.
+  __device__ float move_to(float exponent) {
+    const Level old = *this;
+    most = max(most, exponent);
+    depth = min(most - exponent, DEEPEST);
+    return power_of_two((old.most - most) + (depth - old.depth));
+  }
+};
+
+// A tile's logits. A weight is 2 to the power of value × step + offset.
+struct Logits {
+  float values[SCORES];
+  float peaks[2], steps[2], offsets[2];
+
+  // Where every key is seen as it is, the peak is found among the integers.
+  __device__ void take(const int (&scores)[SCORES], const float (&scales)[2]) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      int most = max(scores[2 * row], scores[2 * row + 1]);
+#pragma unroll
+      for (int i = 4 + 2 * row; i < SCORES; i += 4) most = max(most, max(scores[i], scores[i + 1]));
+      const float peak = most_in_row(most);
+      peaks[row] = peak * scales[row];
+      // Beyond this, weights are all or nothing anyway, and the offset's rounding would overflow.
+      steps[row] = scales[row] > 4 ? 4 : scales[row];
+      offsets[row] = fmaf(-peak, steps[row], PEAK);
+    }
+#pragma unroll
+    for (int i = 0; i < SCORES; ++i) values[i] = scores[i];
+  }
+
+  // `biases` are the tile's. If CUT, the first row sees keys up to `last`, and the second 8 more.
+  template <bool CUT>
+  __device__ void take(const int (&scores)[SCORES], const float (&scales)[2], const float* biases,
+                       int last) {
+    const int quarter = threadIdx.x % 4;
+    last -= (FP8 ? 4 : 2) * quarter;
+    peaks[0] = peaks[1] = HIDDEN;
+#pragma unroll
+    for (int i = 0; i < SCORES; ++i) {
+      const int row = i / 2 % 2, key = (FP8 ? i / 8 * 16 + i / 4 % 2 * 2 : i / 4 * 8) + i % 2;
+      const float2 two = reinterpret_cast<const float2*>(biases)[quarter + i / 4 * 4];
+      values[i] = fmaf(scores[i], scales[row], i % 2 ? two.y : two.x);
+      if (CUT && key - 8 * row > last) values[i] = 2 * HIDDEN;
+      peaks[row] = max(peaks[row], values[i]);
+    }
+#pragma unroll
+    for (int row = 0; row < 2; ++row)
+      peaks[row] = most_in_row(peaks[row]), steps[row] = 1, offsets[row] = PEAK;
+#pragma unroll
+    for (int i = 0; i < SCORES; ++i) values[i] -= peaks[i / 2 % 2];
+  }
+
+  __device__ float weight(int i) const {
+    return power_of_two(fmaf(values[i], steps[i / 2 % 2], offsets[i / 2 % 2]));
+  }
+
+  // Rounded, and as the next product reads them. For FP8, the keys were interleaved to suit this.
+  __device__ void weigh(u32 (&words)[WORDS]) const {
+#pragma unroll
+    for (int i = 0; i < WORDS; ++i) {
+      const int first = FP8 ? i / 2 * 8 + i % 2 * 2 : 2 * i;
+      const float a = weight(first), b = weight(first + 1);
+      if constexpr (FP8) {
+        asm("{ .reg .b16 low, high;\n"
+            "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+            "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
+            "mov.b32 %0, {low, high}; }"
+            : "=r"(words[i]) : "f"(a), "f"(b), "f"(weight(first + 4)), "f"(weight(first + 5)));
+      } else {
+        asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(words[i]) : "f"(a), "f"(b));
+      }
+    }
+  }
+};
+
+// The sums over the tiles so far, of weighted values and then of weights.
+struct Sums {
+  float values[MIXED] = {};
+  Level logits[2];
+  float factors[2], value_factor;  // to the units of the tile that is being mixed
+
+  __device__ void move_to(const float (&peaks)[2], float for_values) {
+    factors[0] = logits[0].move_to(peaks[0]), factors[1] = logits[1].move_to(peaks[1]);
+    value_factor = for_values;
+  }
+
+  __device__ float factor(int i) const {
+    return factors[i / 2 % 2] * (i < CHANNELS ? value_factor : 1);
+  }
+
+  __device__ void rescale() {
+#pragma unroll
+    for (int i = 0; i < MIXED; ++i) values[i] *= factor(i);
+  }
+
+  __device__ void add(const float (&tile)[MIXED]) {
+#pragma unroll
+    for (int i = 0; i < MIXED; ++i) values[i] = fmaf(values[i], factor(i), tile[i]);
+  }
+
+  // Four neighbouring channels of each 16, since the values' rows were interleaved.
+  __device__ void result(int row, float scale, float (&fours)[D / 16][4]) const {
+    const float share = 1 / values[CHANNELS + 2 * row];
+#pragma unroll
+    for (int i = 0; i < D / 4; ++i)
+      fours[i / 4][i % 4] = values[i / 2 * 4 + 2 * row + i % 2] * share * scale;
+  }
+};

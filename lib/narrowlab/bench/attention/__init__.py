@@ -1,0 +1,1 @@
+"""What `attention.ipynb` measures on."""
