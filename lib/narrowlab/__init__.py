@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from narrowlab.convert.planning import plan
     from narrowlab.convert.quantize import dequantize, quantize
     from narrowlab.hazards import check_format
+    from narrowlab.integrations.attention import quantize_attention
     from narrowlab.integrations.fusion import fuse
     from narrowlab.integrations.peft import merge_lora
     from narrowlab.nn.ffn import QuantFFN
@@ -30,6 +31,7 @@ __all__ = [
     "ops",
     "plan",
     "quantize",
+    "quantize_attention",
     "save",
 ]
 __version__ = "0.1.0"
@@ -43,6 +45,7 @@ _MODULES = {
     "merge_lora": "integrations.peft",
     "plan": "convert.planning",
     "quantize": "convert.quantize",
+    "quantize_attention": "integrations.attention",
     "save": "convert.checkpoint",
 }
 

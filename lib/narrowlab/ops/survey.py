@@ -7,7 +7,8 @@ import torch
 
 from narrowlab.numerics import sylvester
 from narrowlab.ops import codebook, projection, self_check, weight_only
-from narrowlab.ops.attention import Quantized, attend, quantize, step
+from narrowlab.ops.attention import attend, quantize, step
+from narrowlab.ops.attention.reference import Quantized
 from narrowlab.ops.dispatch import NotApplicable, Op, trace
 from narrowlab.ops.elementwise import modulation, residual, rope
 from narrowlab.ops.matrix import Matrix
@@ -33,7 +34,7 @@ def examples(x: torch.Tensor) -> dict[str, tuple[Op, *tuple[Any, ...]]]:
     past = step.Past(cache.clone(), cache.flip(0), extent[0, :2], extent[1, :1] + 99, extent[2:])
     token = new, new[:, :, :2], new[:, :, 2:], turns[:, None, :2].flatten(2)
     gated = projection.Around(x[0], 1e-5, "swiglu")
-    qkv = *x[:, :192].reshape(3, 1, 2, -1, 64)[..., :200, :], None, 0.125, "fp8"
+    qkv = *x[:, :192].reshape(3, 1, 2, -1, 64)[..., :100, :], None, 0.125, "fp8"
     tiles = Quantized(*[one.contiguous() for one in quantize.reference(*qkv)])
     return {
         "rotate and quantize": (quantize_tokens, x, "int8", 256),
@@ -61,7 +62,7 @@ def examples(x: torch.Tensor) -> dict[str, tuple[Op, *tuple[Any, ...]]]:
         "joined projections": (projection.op, few, [(w4, None)] * 2, gated),
         "attention step": (step.op, *token, past, step.Heads(0.125)),
         "attention's quantizer": (quantize, *qkv),
-        "8-bit attention": (attend, tiles, qkv[0].shape[2], False, dtype),
+        "8-bit attention": (attend, tiles, 100, False, dtype),
     }
 
 

@@ -75,6 +75,13 @@ COLOURS = {
     "chain": "#e0521b",
     "compiled chain": "#b3192f",
     "cast": "#7b8494",
+    # The attention study's.
+    "cuDNN": "#7b8494",
+    "flash": "#b4bac4",
+    "pv=fp8": "#1d5fd6",
+    "pv=bf16": "#12b0cf",
+    "comfy-kitchen": "#e8b010",
+    "SageAttention": "#e0521b",
     # The codebook study's ways to use one packed weight.
     "packed": "#ad24a0",
     "decode_each_call": "#e8b010",

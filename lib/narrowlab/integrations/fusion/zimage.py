@@ -8,6 +8,7 @@ from diffusers.models.normalization import RMSNorm
 from diffusers.models.transformers import transformer_z_image as upstream
 from torch import Tensor, nn
 
+from narrowlab.integrations.attention import rerouted
 from narrowlab.integrations.fusion.block import FusedBlock, format_for, is_watched
 from narrowlab.ops.elementwise.residual import gated_residual
 from narrowlab.ops.elementwise.rope import norm_rope
@@ -77,14 +78,15 @@ class ZImageTransformerBlock(FusedBlock, upstream.ZImageTransformerBlock):  # ty
         projected = _project(x, self.attention_norm1, scale, own.to_q, own.to_k, own.to_v)
         heads = *x.shape[:2], own.heads, self.head_dim
         q, k, v = [part.view(heads) for part in projected]
-        mixed = dispatch_attention_fn(
-            _turn(q, own.norm_q, turns),
-            _turn(k, own.norm_k, turns),
-            v,
-            attn_mask=mask[:, None, None] if mask is not None and mask.ndim == 2 else mask,
-            backend=own.processor._attention_backend,
-            parallel_config=own.processor._parallel_config,
-        )
+        with rerouted(own):
+            mixed = dispatch_attention_fn(
+                _turn(q, own.norm_q, turns),
+                _turn(k, own.norm_k, turns),
+                v,
+                attn_mask=mask[:, None, None] if mask is not None and mask.ndim == 2 else mask,
+                backend=own.processor._attention_backend,
+                parallel_config=own.processor._parallel_config,
+            )
         del projected, q, k, v
         projection, dropout = own.to_out
         return dropout(projection(mixed.flatten(2)))

@@ -1,4 +1,4 @@
-"""Attention for GPUs other than Hopper. A program takes some queries of one head, over its tiles."""
+"""Attention for GPUs other than Hopper. A program takes some queries through all their keys."""
 
 from functools import partial
 

@@ -101,7 +101,7 @@ def _quantize(
         keys = k + _start(head, kv_heads, k_batch, k_head)
         x = _load(keys, token, k_token, bias != HIDDEN, D)
         mean = tl.sum(_load(keys, sampled, k_token, counts != HIDDEN, D), 0)
-        mean /= tl.maximum(tl.sum((counts != HIDDEN).to(tl.float32)), 1.0)
+        mean = tl.div_rn(mean, tl.maximum(tl.sum((counts != HIDDEN).to(tl.float32)), 1.0))
         x = _rotated(tl.where((bias != HIDDEN)[:, None], x - mean[None, :], 0.0))
         scale = _scale(tl.max(_size_bits(x)))
         tl.store(k_codes + at * D + (row[:, None] * D + channel), _codes(x, 1 / scale))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from narrowlab.integrations.attention import rerouted
 from narrowlab.nn.projection import project
 from narrowlab.ops.attention.step import Heads, Past
 from narrowlab.ops.elementwise.rope import norm_rope
@@ -33,7 +34,8 @@ def next_logits(
         own, mlp = layer.self_attn, layer.mlp
         qkv = project(x, own.q_proj, own.k_proj, own.v_proj, norm=_norm(layer.input_layernorm))
         qkv = [part.view(batch, count, -1, own.head_dim) for part in qkv]
-        mixed = attend(*qkv, turns, past, model.heads(own))
+        with rerouted(own):
+            mixed = attend(*qkv, turns, past, model.heads(own))
         (x,) = project(mixed.reshape(batch * count, -1), own.o_proj, residual=x)
         norm = _norm(layer.post_attention_layernorm)
         (hidden,) = project(x, mlp.gate_proj, mlp.up_proj, norm=norm, is_gated=True)
