@@ -23,6 +23,10 @@ def test_the_guide_to_producers_runs():
     assert run_examples("producers.md")["keys"].shape == (2, 64, 256)
 
 
+def test_the_guide_to_attention_runs():
+    assert run_examples("attention.md")["y"].shape == (1, 8, 300, 128)
+
+
 def test_the_guide_to_a_format_of_your_own_runs():
     names = run_examples("extending.md")
     assert names["y"].shape == (4, 64)

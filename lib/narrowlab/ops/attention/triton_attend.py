@@ -9,7 +9,7 @@ from torch import Tensor
 
 from narrowlab.numerics.sizes import ceil_div
 from narrowlab.ops.attention.reference import Quantized
-from narrowlab.ops.attention.triton_quantize import HIDDEN, PEAK, TILE, interleaved
+from narrowlab.ops.attention.triton_quantize import HIDDEN, PEAK, TILE, converted_e4m3, interleaved
 from narrowlab.ops.dispatch import require
 from narrowlab.ops.triton_e4m3 import decode_e4m3
 from narrowlab.runtime.builder import PlanBuilder
@@ -92,6 +92,7 @@ def _attend(
             large = tl.maximum(large, 2.0**-6) * 2.0**20
             weights, v = weights + large - large, decode_e4m3(v).to(tl.bfloat16)
         elif FP8:
+            weights = converted_e4m3(weights).to(tl.float8e4nv, bitcast=True)
             v = v.to(tl.float8e4nv, bitcast=True)
         weights = weights.to(v.dtype)
         most, depth, factor = _move_to(most, depth, peak)

@@ -16,6 +16,10 @@ TILE, ROTATION = tl.constexpr(reference.TILE), tl.constexpr(reference.ROTATION)
 SAMPLES, PEAK = tl.constexpr(reference.SAMPLES), tl.constexpr(reference.PEAK)
 HIDDEN, LOG2_E = tl.constexpr(reference.HIDDEN), tl.constexpr(reference.LOG2_E)
 SMALLEST = tl.constexpr(SMALLEST_SCALE)
+CONVERT = tl.constexpr("""{ .reg .b16 low, high;
+    cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;
+    cvt.rn.satfinite.e4m3x2.f32 high, $4, $3;
+    mov.b32 $0, {low, high}; }""")
 WARPS = 8
 
 
@@ -44,6 +48,12 @@ def quantize(
 @triton.jit
 def interleaved(row: tl.tensor) -> tl.tensor:
     return row & ~14 | (row & 6) << 1 | (row & 8) >> 2
+
+
+@triton.jit
+def converted_e4m3(x: tl.tensor) -> tl.tensor:
+    """As uint8. On Ada, Triton's own cast goes through fp16, and so rounds twice."""
+    return tl.inline_asm_elementwise(CONVERT, "=r,f,f,f,f", [x], tl.uint8, True, 4)
 
 
 @triton.jit(do_not_specialize=["heads", "kv_heads", "length", "count", "q_tiles", "k_tiles"])
@@ -97,11 +107,13 @@ def _quantize(
         head, first, at = _place(program - k_tiles, count)
         token = first + (interleaved(row) if FP8 else row)
         sampled = (2 * tl.arange(0, SAMPLES) + 1).to(tl.int64) * count // (2 * SAMPLES)
-        bias, counts = _biases(mask, head, token, count), _biases(mask, head, sampled, count)
+        bias = _biases(mask, head, token, count)
+        is_sampled = _biases(mask, head, sampled, count) != HIDDEN
         keys = k + _start(head, kv_heads, k_batch, k_head)
         x = _load(keys, token, k_token, bias != HIDDEN, D)
-        mean = tl.sum(_load(keys, sampled, k_token, counts != HIDDEN, D), 0)
-        mean = tl.div_rn(mean, tl.maximum(tl.sum((counts != HIDDEN).to(tl.float32)), 1.0))
+        mean = tl.sum(_load(keys, sampled, k_token, is_sampled, D), 0)
+        found = tl.maximum(tl.sum(is_sampled.to(tl.float32)), 1.0)
+        mean = mean * (1 / SAMPLES) if mask is None else tl.div_rn(mean, found)
         x = _rotated(tl.where((bias != HIDDEN)[:, None], x - mean[None, :], 0.0))
         scale = _scale(tl.max(_size_bits(x)))
         tl.store(k_codes + at * D + (row[:, None] * D + channel), _codes(x, 1 / scale))
@@ -160,7 +172,7 @@ def _rotated(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _values(x: tl.tensor, FP8: tl.constexpr, CONVERTS: tl.constexpr) -> tl.tensor:
     if FP8:
-        x = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True) if CONVERTS else encode_e4m3(x)
+        x = converted_e4m3(x) if CONVERTS else encode_e4m3(x)
     return x
 
 
