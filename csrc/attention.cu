@@ -18,32 +18,39 @@ extern __shared__ __align__(1024) u8 memory[];
 
 struct Arguments {
   TensorMap q, k, v;
-  const float *q_scales, *k_scales, *biases;
+  const float* q_scales;
+  const float4* k_scales;
+  const float* biases;
   const u8* is_biased;
   const float* v_exponents;
   u8* y;  // (B, length, heads, D)
   u32 jobs, heads, served, length, tiles;  // `served` heads share their keys
 };
 
+// What the fetcher says of a tile.
+struct KeyNote { float4 scales; u32 is_biased; };
+struct ValueNote { float factor, scale; };  // from the last tile's units, and to the true ones
+
 // COUNT buffers of SIZE bytes from AT, which are known by a running number. In the first KB, each
-// has two barriers and a note of two numbers from the fetcher.
-template <int AT, int SIZE, int COUNT, int INDEX>
+// has two barriers and a note.
+template <int AT, int SIZE, int COUNT, int INDEX, class Note>
 struct Ring {
   static constexpr int END = AT + COUNT * SIZE;
+  static_assert(COUNT <= 5);
 
-  __device__ static u32 head(u32 n) { return 256 * INDEX + n % COUNT * 32; }
+  __device__ static u32 head(u32 n) { return 320 * INDEX + n % COUNT * 64; }
   __device__ static Barrier full(u32 n) { return {shared_address(memory) + head(n)}; }
   __device__ static Barrier empty(u32 n) { return {full(n).address + 8}; }
-  __device__ static float2& note(u32 n) { return *reinterpret_cast<float2*>(memory + head(n) + 16); }
+  __device__ static Note& note(u32 n) { return *reinterpret_cast<Note*>(memory + head(n) + 16); }
   __device__ static u32 buffer(u32 n) { return shared_address(memory) + AT + n % COUNT * SIZE; }
 
   __device__ static void reset() {
     for (int n = 0; n < COUNT; ++n) full(n).reset(1), empty(n).reset(WARPS);
   }
 
-  __device__ static void claim(u32 n, u32 bytes, float2 numbers = {}) {
+  __device__ static void claim(u32 n, u32 bytes, const Note& said = {}) {
     empty(n).wait(n / COUNT % 2 ^ 1);
-    note(n) = numbers;
+    note(n) = said;
     full(n).arrive_expecting(bytes);
   }
 
@@ -59,9 +66,9 @@ struct Ring {
   }
 };
 
-using Queries = Ring<1024, ROWS * D, 2, 0>;
-using Keys = Ring<Queries::END, TILE * D, STAGES, 1>;
-using Values = Ring<Keys::END, BOXES * BOX_BYTES, STAGES, 2>;
+using Queries = Ring<1024, ROWS * D, 2, 0, u32>;
+using Keys = Ring<Queries::END, TILE * D, STAGES, 1, KeyNote>;
+using Values = Ring<Keys::END, BOXES * BOX_BYTES, STAGES, 2, ValueNote>;
 
 // A head's jobs run from its last queries to its first, which is longest first if CAUSAL. And a job
 // starts with its last tile, so that the diagonal is done with before its main loop.
@@ -95,7 +102,7 @@ __device__ inline void fetch(const Arguments& arguments) {
 #pragma unroll 1
     for (u32 tile = job.first_tile + job.tiles; tile-- > job.first_tile; ++n) {
       const float exponent = arguments.v_exponents[tile];
-      Keys::claim(n, TILE * D, {arguments.k_scales[tile], float(arguments.is_biased[tile])});
+      Keys::claim(n, TILE * D, {arguments.k_scales[tile], arguments.is_biased[tile]});
       load_box<1>(Keys::buffer(n), arguments.k, 0, tile * TILE, Keys::full(n));
       const float factor = magnitude.move_to(exponent);
       Values::claim(n, BOXES * D * 128, {factor, power_of_two(magnitude.most - magnitude.depth)});
@@ -138,7 +145,8 @@ struct Rows {
 
   template <int PENDING>
   __device__ void take(u32 step) {
-    const auto [k_scale, is_biased] = Keys::note(n + step);
+    const float k_scale = (&Keys::note(n + step).scales.x)[threadIdx.x % 4];
+    const bool is_biased = Keys::note(n + step).is_biased;
     pass_turn(warp / 4);
     await_batches<PENDING>();
     settle(scores);

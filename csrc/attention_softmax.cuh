@@ -1,4 +1,5 @@
-// The softmax of attention.cu. A thread has a quarter of two rows: score i is in row i / 2 % 2.
+// The softmax of attention.cu. A thread has two rows, over a quarter of the keys that share one
+// scale. Score i is in row i / 2 % 2.
 //
 // Weights are relative to their own tile's peak, and the running sums are brought to each new
 // tile's units. That takes one multiply-add a sum, which also adds the tile and scales its values.
@@ -16,8 +17,7 @@ __device__ inline float power_of_two(float x) {
   return power;
 }
 
-template <class T>
-__device__ inline T most_in_row(T value) {
+__device__ inline float most_in_row(float value) {
   value = max(value, __shfl_xor_sync(~0u, value, 1));
   return max(value, __shfl_xor_sync(~0u, value, 2));
 }
@@ -47,11 +47,11 @@ struct Logits {
       int most = max(scores[2 * row], scores[2 * row + 1]);
 #pragma unroll
       for (int i = 4 + 2 * row; i < SCORES; i += 4) most = max(most, max(scores[i], scores[i + 1]));
-      const float peak = most_in_row(most);
-      peaks[row] = peak * scales[row];
+      const float own_peak = __fmul_rn(most, scales[row]);  // rounded, so that it cancels
+      peaks[row] = most_in_row(own_peak);
       // Beyond this, weights are all or nothing anyway, and the offset's rounding would overflow.
       steps[row] = scales[row] > 4 ? 4 : scales[row];
-      offsets[row] = fmaf(-peak, steps[row], PEAK);
+      offsets[row] = fmaf(-float(most), steps[row], own_peak - peaks[row] + PEAK);
     }
 #pragma unroll
     for (int i = 0; i < SCORES; ++i) values[i] = scores[i];

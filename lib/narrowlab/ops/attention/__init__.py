@@ -28,7 +28,7 @@ def _empty_quantized(
         q=plan.empty((*queries, width), torch.int8),
         q_scales=plan.empty(queries, torch.float32),
         k=plan.empty((*keys, width), torch.int8),
-        k_scales=plan.empty(tiles, torch.float32),
+        k_scales=plan.empty((*tiles, 4), torch.float32),
         biases=plan.empty(keys, torch.float32),
         is_biased=plan.empty(tiles, torch.uint8),
         v=plan.empty((*tiles, width, TILE), PV_TYPES[pv]),

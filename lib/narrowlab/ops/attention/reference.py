@@ -17,7 +17,7 @@ from narrowlab.numerics.minifloat import decode_e4m3, encode_e4m3
 from narrowlab.numerics.sizes import ceil_div
 
 TILE = 128
-ROTATION = 64  # ConvRot's block, for heads of both 64 and 128 channels
+ROTATION = 64  # ConvRot's block; a head of 128 channels takes a butterfly first
 SAMPLES = 32  # keys, whose mean is taken from all. Any vector may be, since softmax ignores it
 HIDDEN = -(2.0**100)  # the bias of a masked key. It is finite, so that no row's sum is empty
 PEAK = 8  # a tile's weights and values reach up to 2 to this power
@@ -34,7 +34,7 @@ class Quantized(NamedTuple):
     q: Tensor  # int8 (B, heads, L, D), rotated
     q_scales: Tensor  # (B, heads, L)
     k: Tensor  # int8 (B, KV heads, S, D), centred and rotated
-    k_scales: Tensor  # (B, KV heads, tiles)
+    k_scales: Tensor  # (B, KV heads, tiles, 4): row r of a tile has scale r // 2 % 4
     biases: Tensor  # (B, KV heads, S)
     is_biased: Tensor  # uint8 (B, KV heads, tiles): whether any of the tile's biases is not zero
     v: Tensor  # E4M3 as uint8, or bf16 (B, KV heads, tiles, D, 128)
@@ -45,6 +45,11 @@ def interleaved(count: int, device: torch.device) -> Tensor:
     """The source of each row. In this order, tensor cores give a thread four neighbours' sums."""
     row = torch.arange(count, device=device)
     return row & ~14 | (row & 6) << 1 | (row & 8) >> 2
+
+
+def query_factor(scale: float, width: int) -> float:
+    """It also undoes the butterflies, which double a product."""
+    return scale * LOG2_E * ROTATION / width
 
 
 def quantize(
@@ -62,26 +67,32 @@ def quantize(
     sampled = (2 * torch.arange(SAMPLES, device=k.device) + 1) * count // (2 * SAMPLES)
     k -= k[:, :, sampled].sum(2, True) / (~hidden[:, :, sampled]).sum(2, True).clamp_(min=1)
 
-    q_codes, q_scales = quantize_rows(_rotated(_padded(q)) * (scale * LOG2_E), INT8_LIMIT)
+    q_codes, q_scales = quantize_rows(_rotated(_padded(q)) * query_factor(scale, width), INT8_LIMIT)
     k = _rotated(_padded(k.masked_fill_(hidden, 0)))
     biases = functional.pad(biases, (0, -count % TILE), value=HIDDEN)
     if pv == "fp8":
         order = interleaved(k.shape[2], k.device)
         k, biases = k[:, :, order], biases[:, :, order]
-    k_codes, k_scales = quantize_rows(k.view(*k.shape[:2], -1, TILE * width), INT8_LIMIT)
+    quarters = k.reshape(*k.shape[:2], -1, TILE // 8, 4, 2 * width).transpose(3, 4)
+    k_codes, k_scales = quantize_rows(quarters.flatten(4), INT8_LIMIT)
     is_biased = (biases != 0).unflatten(2, (-1, TILE)).any(3).to(torch.uint8)
 
     v = _padded(v).unflatten(2, (-1, TILE)).mT[:, :, :, interleaved(width, v.device)]
     exponents = ((v.abs().amax((3, 4)).view(torch.int32) >> 23) - 126 - PEAK).clamp_(min=-126)
     v *= ((127 - exponents) << 23).view(torch.float32)[..., None, None]
     v = encode_e4m3(v) if pv == "fp8" else v.bfloat16()
-    keys = k_codes.view(k.shape), k_scales, biases, is_biased
+    keys = (
+        k_codes.view(quarters.shape).transpose(3, 4).reshape(k.shape),
+        k_scales,
+        biases,
+        is_biased,
+    )
     return [q_codes, q_scales, *keys, v, exponents.float()]
 
 
 def attend(given: Quantized, length: int, is_causal: bool, dtype: torch.dtype) -> Tensor:
     """(B, `length`, heads, D). Rounded weights are summed, and divide the result, in fp32."""
-    (batch, heads, _, width), (_, kv_heads, tiles) = given.q.shape, given.k_scales.shape
+    (batch, heads, _, width), (_, kv_heads, tiles) = given.q.shape, given.is_biased.shape
     is_fp8, device = given.v.dtype == torch.uint8, given.q.device
     grouped = batch, kv_heads, heads // kv_heads * length, -1
     q, q_scales = (one[:, :, :length].reshape(grouped).float() for one in (given.q, given.q_scales))
@@ -93,7 +104,7 @@ def attend(given: Quantized, length: int, is_causal: bool, dtype: torch.dtype) -
     for tile in range(min(tiles, ceil_div(length, TILE)) if is_causal else tiles):
         keys, v = tile * TILE + rows, given.v[:, :, tile]
         logits = q @ given.k[:, :, keys].float().mT
-        logits *= q_scales * given.k_scales[:, :, tile, None, None]
+        logits *= q_scales * given.k_scales[:, :, tile, None, rows // 2 % 4]
         logits += given.biases[:, :, None, keys]
         if is_causal:
             logits.masked_fill_(keys.sort().values > query, -torch.inf)
@@ -115,7 +126,10 @@ def _padded(x: Tensor) -> Tensor:
 
 def _rotated(x: Tensor) -> Tensor:
     """Tensor cores rotate, and so take bf16."""
-    return hadamard.rotate(x.bfloat16().float(), ROTATION)
+    if x.shape[3] == ROTATION:
+        return hadamard.rotate(x.bfloat16().float(), ROTATION)
+    even, odd = x[..., ::2].float(), x[..., 1::2].float()
+    return torch.stack([_rotated(even + odd), _rotated(even - odd)], 4).flatten(3)
 
 
 def _rounded(weights: Tensor, is_fp8: bool) -> Tensor:

@@ -28,7 +28,7 @@ def attend(
     dtype: torch.dtype,
     emulates: bool = False,
 ) -> None:
-    (batch, _, heads, width), (_, kv_heads, tiles) = y.shape, given.k_scales.shape
+    (batch, _, heads, width), (_, kv_heads, tiles) = y.shape, given.is_biased.shape
     is_fp8 = given.v.itemsize == 1
     require(is_fp8 or not emulates, "is only for FP8")
     if is_fp8 and not emulates:
@@ -80,7 +80,8 @@ def _attend(
     for tile in range(tl.minimum(tiles, first // TILE + 1) if CAUSAL else tiles):
         at = head // served * tiles + tile
         k = tl.load(k_codes + at * (TILE * D) + (k_row[None, :] * D + channel[:, None]))
-        logits = tl.dot(q, k).to(tl.float32) * (q_scale * tl.load(k_scales + at))[:, None]
+        k_scale = tl.load(k_scales + at * 4 + k_row // 2 % 4)
+        logits = tl.dot(q, k).to(tl.float32) * k_scale[None, :] * q_scale[:, None]
         logits += tl.load(biases + at * TILE + k_row)[None, :]
         if CAUSAL:
             logits = tl.where(tile * TILE + key[None, :] > token[:, None], 2 * HIDDEN, logits)

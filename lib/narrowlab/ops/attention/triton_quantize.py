@@ -37,9 +37,16 @@ def quantize(
     made, (_, heads, length, width), (_, kv_heads, count, _) = Quantized(*out), q.shape, k.shape
     sources = [one if one.stride()[3] == 1 else plan.dense(one) for one in (q, k, v)]
     strides = [step for one in sources for step in one.stride()[:3]]
-    programs = made.q_scales.numel() // reference.TILE, made.k_scales.numel()
+    programs = made.q_scales.numel() // reference.TILE, made.is_biased.numel()
     sizes = heads, kv_heads, length, count, *programs
-    values = *sources, plan.dense(mask), *made, *strides, *sizes, scale * reference.LOG2_E
+    values = (
+        *sources,
+        plan.dense(mask),
+        *made,
+        *strides,
+        *sizes,
+        reference.query_factor(scale, width),
+    )
     constants = {"D": width, "FP8": pv == "fp8", "CONVERTS": plan.target.instructions >= ADA}
     grid = programs[0] + 2 * programs[1], 1
     launch(plan, _quantize, grid, values, constants | {"num_warps": WARPS} | options, strided=True)
@@ -115,9 +122,11 @@ def _quantize(
         found = tl.maximum(tl.sum(is_sampled.to(tl.float32)), 1.0)
         mean = mean * (1 / SAMPLES) if mask is None else tl.div_rn(mean, found)
         x = _rotated(tl.where((bias != HIDDEN)[:, None], x - mean[None, :], 0.0))
-        scale = _scale(tl.max(_size_bits(x)))
-        tl.store(k_codes + at * D + (row[:, None] * D + channel), _codes(x, 1 / scale))
-        tl.store(k_scales + program - k_tiles, scale)
+        sizes = tl.max(_size_bits(x), 1).reshape(TILE // 8, 4, 2)
+        quarters = _scale(tl.max(tl.max(sizes, 2), 0))
+        inverses = (1 / quarters)[None, :, None].broadcast_to(sizes.shape).reshape(TILE)
+        tl.store(k_codes + at * D + (row[:, None] * D + channel), _codes(x, inverses[:, None]))
+        tl.store(k_scales + (program - k_tiles) * 4 + tl.arange(0, 4), quarters)
         tl.store(biases + at + row, bias)
         tl.store(is_biased + program - k_tiles, tl.max((bias != 0).to(tl.int32)))
     else:
@@ -165,8 +174,14 @@ def _rotated(x: tl.tensor) -> tl.tensor:
     unlike = tl.arange(0, ROTATION)[:, None] ^ tl.arange(0, ROTATION)
     opposite = unlike & unlike >> 1
     matrix = tl.where((opposite ^ opposite >> 2 ^ opposite >> 4) & 1 == 1, -0.125, 0.125)
-    blocks = x.to(tl.bfloat16).reshape(x.numel // ROTATION, ROTATION)
-    return tl.dot(blocks, matrix.to(tl.bfloat16)).reshape(x.shape)
+    matrix = matrix.to(tl.bfloat16)
+    if x.shape[1] == ROTATION:
+        x = tl.dot(x.to(tl.bfloat16), matrix)
+    else:
+        even, odd = x.reshape(TILE, ROTATION, 2).split()
+        sums, differences = (even + odd).to(tl.bfloat16), (even - odd).to(tl.bfloat16)
+        x = tl.join(tl.dot(sums, matrix), tl.dot(differences, matrix)).reshape(x.shape)
+    return x
 
 
 @triton.jit

@@ -42,7 +42,7 @@ def attend(
     schedule: Schedule | None = None,
 ) -> None:
     require(plan.target.capability == HOPPER, "needs a Hopper GPU")
-    (batch, _, heads, width), (_, kv_heads, tiles) = y.shape, given.k_scales.shape
+    (batch, _, heads, width), (_, kv_heads, tiles) = y.shape, given.is_biased.shape
     require(max(given.q_scales.numel(), given.biases.numel()) < 2**31, "has too many tokens")
     is_fp8 = given.v.itemsize == 1
     schedule = schedule or choose_schedule(is_fp8)
