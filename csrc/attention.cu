@@ -91,7 +91,8 @@ struct Job {
 };
 
 __device__ inline void fetch(const Arguments& arguments) {
-  for (u32 index = blockIdx.x, done = 0, n = 0; index < arguments.jobs; index += gridDim.x, ++done) {
+  u32 done = 0, n = 0;  // jobs and tiles
+  for (u32 index = blockIdx.x; index < arguments.jobs; index += gridDim.x, ++done) {
     const Job job(arguments, index);
     Queries::claim(done, ROWS * D);
 #pragma unroll
@@ -152,7 +153,7 @@ struct Rows {
     settle(scores);
     Keys::release(n + step);
     const float scales[2] = {q_scales[0] * k_scale, q_scales[1] * k_scale};
-    constexpr bool CUT = CAUSAL && (!PENDING || ROWS > TILE);
+    constexpr bool CUT = CAUSAL && (!PENDING || ROWS > TILE);  // may this be on the diagonal?
     const u32 tile = job.tiles - 1 - step;
     const float* biases = arguments.biases + (job.first_tile + tile) * TILE;
     if (is_biased || (CUT && tile * TILE + TILE > job.row + warp / 4 * 64))
@@ -181,6 +182,7 @@ struct Rows {
     if (FP8) sums.add(tile_sums);
   }
 
+  // With AHEAD, the sums that `add` takes are of the step before the last, and at first zeros.
   __device__ void attend() {
     const u32 query = job.query(arguments, warp / 4) + warp % 4 * 16 + threadIdx.x % 32 / 4;
     q_scales[0] = arguments.q_scales[query], q_scales[1] = arguments.q_scales[query + 8];
@@ -215,8 +217,10 @@ struct Rows {
 
 __device__ inline void multiply(const Arguments& arguments, u32 warp) {
   if (warp / 4 == GROUPS - 1) pass_turn(warp / 4);
-  for (u32 index = blockIdx.x, done = 0, n = 0; index < arguments.jobs; index += gridDim.x, ++done) {
-    Rows rows{arguments, {arguments, index}, warp, Queries::await(done) + warp / 4 * (64 * D / 16), n};
+  u32 done = 0, n = 0;
+  for (u32 index = blockIdx.x; index < arguments.jobs; index += gridDim.x, ++done) {
+    const u32 queries = Queries::await(done) + warp / 4 * (64 * D / 16);
+    Rows rows{arguments, {arguments, index}, warp, queries, n};
     rows.attend();
     Queries::release(done);
     rows.store();

@@ -3,10 +3,10 @@
 #pragma once
 #include "wgmma.cuh"
 
-constexpr int TILE = 128;                         // keys
-constexpr int SCORES = TILE / 2;                  // of a thread
-constexpr int WORDS = SCORES / (FP8 ? 4 : 2);     // that hold its weights
-constexpr int CHANNELS = D / 2, MIXED = D / 2 + 4;  // its sums of values, and those with the ones'
+constexpr int TILE = 128;  // keys
+// A thread's scores, the words that hold its weights, and its sums without and with the ones'.
+constexpr int SCORES = TILE / 2, WORDS = SCORES / (FP8 ? 4 : 2);
+constexpr int CHANNELS = D / 2, MIXED = CHANNELS + 4;
 constexpr int BOXES = FP8 ? 1 : 2, BOX_BYTES = (D + 8) * 128;  // of a tile of values
 constexpr u32 ONES = FP8 ? 0x38383838 : 0x3F803F80;
 
