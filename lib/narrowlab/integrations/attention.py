@@ -116,7 +116,10 @@ class Switched(nn.Module):
 def _switched(kind: Any) -> type[Switched]:
     @wraps(kind.forward)
     def forward(self: Switched, *args: Any, **kwargs: Any) -> Any:
-        with (mode := Rerouting(self.quantized_attention)):
+        x, setting = kwargs.get("hidden_states"), self.quantized_attention
+        if x is not None and x.shape[1:-1] == (1,) and setting.min_tokens > 1:
+            return kind.forward(self, *args, **kwargs)  # a mode would slow each step of generate
+        with (mode := Rerouting(setting)):
             result = kind.forward(self, *args, **kwargs)
         if not mode.has_attended:
             warn_dense("its layer's backend is not scaled_dot_product_attention")
