@@ -3,9 +3,9 @@
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +16,13 @@ from narrowlab.formats.base import Format, Shape
 from narrowlab.formats.custom import Custom
 from narrowlab.formats.libraries import is_library_weight
 from narrowlab.formats.registry import BF16, resolve
-from narrowlab.nn.dense import is_conv1d, is_linear, shape_of, weight_of, why_not_plain
+from narrowlab.nn.dense import is_conv1d, is_linear, shape_of, weight_name, weight_of, why_not_plain
 from narrowlab.nn.embedding import owner_class
 from narrowlab.nn.joinable import siblings
+from narrowlab.nn.mixture import why_not_stacked
 from narrowlab.nn.owner import MatrixOwner, matrix_of
 from narrowlab.nn.quantized import encode
+from narrowlab.nn.stacks import Stacked, dense_stacks, named_layers
 from narrowlab.nn.storage import is_sharded, leaves, storage_id
 from narrowlab.results.wording import few, suggest
 
@@ -56,6 +58,10 @@ class Step:
     def is_joined(self) -> bool:
         """Whether a server would join it with others. `base_layer` is PEFT's name for it."""
         return len(siblings(self.name.removesuffix(".base_layer"))) > 1
+
+    @property
+    def weight_name(self) -> str:
+        return weight_name(self.name, self.module)
 
     @property
     def label(self) -> str:
@@ -123,7 +129,7 @@ class Planner:
         self.by_name: dict[str, Format] = {}
         self.by_pattern: dict[str, Format] = {}
         if recipe := as_recipe(format):
-            modules = model.named_modules(remove_duplicate=False)
+            modules = named_layers(model)
             layers = {name: one for name, one in modules if is_linear(one) or owner_class(one)}
             self.by_name = recipe.formats_for(layers, formats)
         else:
@@ -135,7 +141,7 @@ class Planner:
         self.min_features, self.convolutions = min_features, convolutions
         self.embeddings = embeddings
         self.names: dict[nn.Module, list[str]] = defaultdict(list)
-        for name, module in model.named_modules(remove_duplicate=False):
+        for name, module in named_layers(model):
             self.names[module].append(name)
         self.owners: dict[int, list[nn.Module]] = defaultdict(list)
         for module in self.names:
@@ -148,6 +154,7 @@ class Planner:
             for name in getattr(type(module), "adapter_layer_names", ())  # PEFT's
             for part in getattr(getattr(module, name, None), "modules", tuple)()
         }
+        self.routers = set(_routers(self.names))
         self._sizes: dict[tuple[Any, ...], int] = {}
 
     def steps(self) -> list[Step]:
@@ -196,7 +203,8 @@ class Planner:
         own = [*_parameters(holder), *holder.named_buffers(recurse=False)]
         size = sum(leaf.nbytes for key, tensor in own if key != "bias" for leaf in leaves(tensor))
         lazy = isinstance(layer._parameters.get("weight"), nn.parameter.UninitializedParameter)
-        step = Step(names[0], layer, () if lazy else shape_of(holder), size, size)
+        shape = layer.stacked_shape if isinstance(layer, Stacked) else None
+        step = Step(names[0], layer, () if lazy else shape or shape_of(holder), size, size)
         if (pattern := self.patterns.best(names)) is not None:
             step.format = self.by_pattern[pattern]
         else:
@@ -227,11 +235,13 @@ class Planner:
             return (
                 f"already {step.format.name}" if is_alike or step.format == matrix.format else None
             )
+        if layer in self.routers and not self.by_name.keys() & names:
+            return "it is a router"
         if 0 in step.shape:
             return "it is empty"
-        if step.shape and min(step.shape) < self.min_features:
+        if step.shape and min(step.shape[-2:]) < self.min_features:
             return f"narrower than min_features={self.min_features}"
-        if step.format is BF16 and step.shape and weight_of(layer).element_size() == 2:
+        if step.format is BF16 and step.shape and _weight(layer).element_size() == 2:
             return KEPT
         return None
 
@@ -245,7 +255,12 @@ class Planner:
             return "already quantized by another library"
         if reason := why_not_plain(layer):
             return reason
-        weight = weight_of(layer)
+        if isinstance(layer, Stacked):
+            if any(".base_layer." in name for name in self.names[layer]):
+                return "its experts have an adapter; merge that first"
+            if reason := why_not_stacked(format):
+                return reason
+        weight = _weight(layer)
         if not weight.is_floating_point() or weight.element_size() < 2:
             return f"its weight is {weight.dtype}"
         sharers = self._sharers(layer)
@@ -263,14 +278,14 @@ class Planner:
 
     def _size(self, layer: nn.Module, format: Format) -> int:
         """From the format's layout, or else by converting one weight of each shape."""
-        weight, shape = weight_of(layer), shape_of(layer)
-        key = (id(format), shape, weight.dtype)
+        shape = shape_of(layer)
+        key = (id(format), shape, _weight(layer).dtype)
         if key not in self._sizes:
-            self._sizes[key] = _converted_bytes(format, weight, shape)
+            self._sizes[key] = declared_bytes(format, shape) or _converted_bytes(format, layer)
         return self._sizes[key]
 
     def _other_weights(self, module: nn.Module) -> Iterator[Step]:
-        """Embeddings, convolutions and stacked experts are listed, to show what stays dense."""
+        """Embeddings, convolutions and unknown stacks are listed, to show what stays dense."""
         names, kind = self.names[module], type(module).__name__
         for key, weight in _parameters(module):
             if weight.ndim >= 2:
@@ -299,8 +314,24 @@ class Planner:
 
 
 def _parameters(module: nn.Module) -> list[tuple[str, Tensor]]:
-    own = module.named_parameters(recurse=False)
-    return [(key, tensor) for key, tensor in own if not nn.parameter.is_lazy(tensor)]
+    """A stack counts as its stand-in's."""
+    own, stacks = module.named_parameters(recurse=False), dense_stacks(module)
+    return [(key, one) for key, one in own if not (nn.parameter.is_lazy(one) or key in stacks)]
+
+
+def _weight(layer: nn.Module) -> Tensor:
+    """For its type and device, since `weight_of` may copy."""
+    return cast(Tensor, layer.weight)
+
+
+def _routers(modules: Collection[nn.Module]) -> Iterator[nn.Module]:
+    """The linear layers beside stacked experts that have an output for each."""
+    for children in (list(module.children()) for module in modules):
+        parts = (
+            part for one in children for part in (*dense_stacks(one).values(), *one.children())
+        )
+        sizes = {part.stacked_shape[0] for part in parts if isinstance(part, Stacked)}
+        yield from (one for one in children if getattr(one, "out_features", None) in sizes)
 
 
 def _identity(parameter: Tensor) -> int:
@@ -315,9 +346,9 @@ def declared_bytes(format: Format, shape: Shape) -> int | None:
     return sum(math.prod(slot.shape) * slot.dtype.itemsize for slot in layout.values())
 
 
-def _converted_bytes(format: Format, weight: Tensor, shape: Shape) -> int:
-    if size := declared_bytes(format, shape):
-        return size
-    if weight.is_meta:
-        weight = torch.randn(shape, generator=torch.Generator(), device="cpu").to(weight.dtype)
+def _converted_bytes(format: Format, layer: nn.Module) -> int:
+    if (weight := weight_of(layer)).is_meta:
+        weight = torch.randn(weight.shape, generator=torch.Generator(), device="cpu").to(
+            weight.dtype
+        )
     return sum(leaf.nbytes for one in encode(format, weight).values() for leaf in leaves(one))

@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from narrowlab.convert.calibration import calibrate
 from narrowlab.convert.calibration.grids import has_grid
@@ -20,10 +20,12 @@ from narrowlab.formats.registry import BF16
 from narrowlab.nn.decoded import make_dense
 from narrowlab.nn.dense import shape_of, weight_of
 from narrowlab.nn.embedding import owner_class
+from narrowlab.nn.experts import attach
 from narrowlab.nn.library import LibraryLinear
 from narrowlab.nn.linear import QuantLinear
 from narrowlab.nn.owner import matrix_of, rows_as_linear
 from narrowlab.nn.quantized import encode, is_finite
+from narrowlab.nn.stacks import Stacked
 from narrowlab.results.wording import few
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -42,7 +44,7 @@ def quantize(
     calibration: Any = None,
     calibration_device: torch.device | str | None = None,
 ) -> Model:
-    """Convert the linear layers of `model` in place, freeze them, and return it.
+    """Convert the linear layers and experts of `model` in place, freeze them, and return it.
 
     `format` is a name, a format object, a mapping from layer patterns to either, or the path of a
     recipe; `formats` are the objects for any of your own that the recipe names. `include` and
@@ -90,7 +92,8 @@ def _calibrated(
     reasons = {step.module: _why_not_calibrated(step, chosen) for step in chosen}
     if not (able := [step for step in chosen if not reasons[step.module]]):
         raise ValueError(f"no layer can be calibrated: {reasons[chosen[0].module]}")
-    stored = calibrate(model, able, calibration, None if device is None else torch.device(device))
+    device = None if device is None else torch.device(device)
+    stored, idle = calibrate(model, able, calibration, device)
     if not stored:
         raise ValueError("the calibration batches reach no layer; nothing was converted")
     if rest := [
@@ -99,6 +102,13 @@ def _calibrated(
         if step.module not in stored and step.format is not BF16
     ]:
         warnings.warn(f"rounded to nearest, not calibrated: {_by_reason(rest)}", stacklevel=3)
+    if count := sum(idle.values()):
+        where = few(f"{number} in {name or 'the layer'}" for name, number in idle.items() if number)
+        warnings.warn(
+            f"rounded to nearest, not calibrated: {count} of the experts, which the batches never "
+            f"reach ({where})",
+            stacklevel=3,
+        )
     return stored
 
 
@@ -125,6 +135,7 @@ def carry_out(step: Step, sliced: bool = False, tensors: Tensors | None = None) 
     """`tensors` are calibrated ones."""
     assert step.format is not None
     if step.tied_to is None:
+        sliced |= isinstance(step.module, Stacked)
         tensors = tensors or encode(step.format, weight_of(step.module), step.is_joined, sliced)
         install(step.module, step.format, tensors)
     else:
@@ -164,7 +175,10 @@ def install(
     owner, matrix = owner_class(layer), matrix_of(layer)
     target = matrix or (rows_as_linear(layer) if owner else layer)
     kind = LibraryLinear if isinstance(format, Library) else QuantLinear
-    kind.adopt(target, format, tensors, shape_of(target), dtype or weight_of(target).dtype)
+    kind.adopt(
+        target, format, tensors, shape_of(target), dtype or cast(Tensor, target.weight).dtype
+    )
+    attach(target)
     if owner and not matrix:
         owner.adopt(layer, target)
 
@@ -177,7 +191,7 @@ def share(layer: nn.Module, source: nn.Module) -> None:
 
 
 def check_weight(step: Step) -> None:
-    weight = weight_of(step.module)
+    weight = cast(Tensor, step.module.weight)
     if weight.is_meta:
         raise ValueError(
             f"{step.label} has no weights, being offloaded or on the meta device; "

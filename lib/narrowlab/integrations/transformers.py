@@ -17,6 +17,7 @@ from narrowlab.integrations.pretrained.quantizing import Quantizing, refuse_disk
 from narrowlab.integrations.pretrained.reloading import Reloading
 from narrowlab.integrations.pretrained.saving import GUARD, GUARD_TEXT
 from narrowlab.integrations.pretrained.settings import Method, Settings
+from narrowlab.nn.experts import QuantExperts
 
 __all__ = ["NarrowlabConfig"]
 
@@ -89,7 +90,7 @@ class NarrowlabQuantizer(HfQuantizer):  # type: ignore[misc]
             raise self.failure
         if self.quantizing:
             layers: list[Any] = self.quantizing.finish()
-            report.missing_keys -= {join(step.name, "weight") for step in layers}
+            report.missing_keys -= {step.weight_name for step in layers}
         else:
             assert self.reloading is not None
             self.reloading.finish()
@@ -98,6 +99,9 @@ class NarrowlabQuantizer(HfQuantizer):  # type: ignore[misc]
         self.quantizing = self.reloading = None
         for layer in layers:  # or transformers would fill them with random values
             _mark_as_loaded(layer.module, join(layer.name, "bias") in report.missing_keys)
+        for module in model.modules():
+            if isinstance(module, QuantExperts):  # a bias may have come after its stack
+                module.requires_grad_(False)
         adapt(model)
         # What `finish` has tied, transformers need not compare: it ties what is missing.
         report.missing_keys |= {

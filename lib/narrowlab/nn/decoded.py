@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from narrowlab.nn.dense import is_conv1d_class, swap_class
+from narrowlab.nn.experts import detach
+from narrowlab.nn.linear import QuantStack
 from narrowlab.nn.owner import MATRIX, MatrixOwner, matrix_of, quantized_layers, tied_layers
 
 OWN_ATTRIBUTES = (
@@ -24,7 +26,11 @@ def make_dense(model: nn.Module) -> None:
     """Give each quantized layer in `model` its old class and its decoded weight, frozen."""
     matrices = quantized_layers(model)
     ties = tied_layers(matrices)
-    for name in matrices:
+    for name in list(matrices):
+        if isinstance(matrices.pop(name), QuantStack):  # whose codes are then freed
+            owner, _, key = name.rpartition(".")
+            detach(model.get_submodule(owner), key)
+            continue
         tied = model.get_submodule(ties[name]).get_parameter("weight") if name in ties else None
         _make_dense(model.get_submodule(name), tied)
 

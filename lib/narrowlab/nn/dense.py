@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from narrowlab.formats.base import Shape
 from narrowlab.nn.product_proof import is_plain_product
+from narrowlab.nn.stacks import DenseStack, Stacked, why_not_experts
 
 
 def is_conv1d_class(kind: type) -> bool:
@@ -22,6 +23,8 @@ def is_linear(module: nn.Module) -> bool:
 
 def weight_of(layer: nn.Module) -> Tensor:
     """The weight as (N, K). A Conv1D stores its transpose, and a Conv2d has a filter a row."""
+    if isinstance(layer, DenseStack):  # a copy, if it is transposed
+        return layer.by_expert.flatten(0, 1)
     weight = cast(Tensor, layer.weight).detach()
     if isinstance(layer, nn.Conv2d):
         return weight.flatten(1)
@@ -29,12 +32,21 @@ def weight_of(layer: nn.Module) -> Tensor:
 
 
 def shape_of(layer: nn.Module) -> Shape:
+    if isinstance(layer, DenseStack):
+        return layer.out_features, layer.in_features
     n, k = weight_of(layer).shape
     return n, k
 
 
+def weight_name(path: str, layer: nn.Module) -> str:
+    """In the dense model's state dict."""
+    return path if isinstance(layer, Stacked) else f"{path}.weight".lstrip(".")
+
+
 def why_not_plain(layer: nn.Module) -> str | None:
     """What `layer` does beyond its product and bias, and would stop doing if it were converted."""
+    if isinstance(layer, DenseStack):
+        return why_not_experts(layer.owner)
     if isinstance(layer, nn.Embedding):  # which keeps its forward
         if layer.max_norm is not None:
             return "its max_norm changes the weight on each call"

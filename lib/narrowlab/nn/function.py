@@ -22,10 +22,10 @@ def linear(
     if (dtype := autocast_dtype(x)) and x.is_floating_point() and x.dtype != torch.float64:
         x = x.to(dtype)
     if not needs_gradient(x, bias):
-        return _linear(x, bias, [*tensors.values()], _spec(format, tensors), *shape)
+        return _linear(x, bias, [*tensors.values()], spec_of(format, tensors), *shape)
     expect_rows(f"this {format.name} layer", x, shape[1])
     rows = x if x.ndim == 2 else x.reshape(-1, shape[1])
-    y = _FrozenLinear.apply(rows, bias, _spec(format, tensors), *shape, *tensors.values())
+    y = _FrozenLinear.apply(rows, bias, spec_of(format, tensors), *shape, *tensors.values())
     return y if x.ndim == 2 else y.view(*x.shape[:-1], shape[0])
 
 
@@ -34,12 +34,12 @@ def multiply(
 ) -> Tensor:
     """The same for what a producer made."""
     refuse_gradient("a layer fed by a producer", bias)
-    return _multiply(*x, bias, [*tensors.values()], _spec(format, tensors), *shape)
+    return _multiply(*x, bias, [*tensors.values()], spec_of(format, tensors), *shape)
 
 
 def decode(format: Format, tensors: Tensors, shape: Shape, dtype: torch.dtype) -> Tensor:
     """A fresh, contiguous copy of the weight in its original basis."""
-    return _decode(dtype, [*tensors.values()], _spec(format, tensors), *shape)
+    return _decode(dtype, [*tensors.values()], spec_of(format, tensors), *shape)
 
 
 class _FrozenLinear(torch.autograd.Function):
@@ -60,19 +60,22 @@ class _FrozenLinear(torch.autograd.Function):
         return for_x, gradient.sum(0) if needs_bias else None, *[None] * (3 + len(stored))
 
 
-def _spec(format: Format, tensors: Tensors) -> str:
+def spec_of(format: Format, tensors: Tensors) -> str:
     """The keys and the format as one string, since a graph holds neither dicts nor objects."""
     return f"{' '.join(tensors)}:{format.handle}"
 
 
+def format_in(spec: str) -> Format:
+    return from_handle(spec.partition(":")[2])
+
+
 @lru_cache(maxsize=256)
 def _parsed(spec: str, n: int, k: int) -> tuple[Format, list[str], Layout]:
-    keys, _, handle = spec.partition(":")
-    format = from_handle(handle)
+    format, keys = format_in(spec), spec.partition(":")[0]
     return format, keys.split(), (format.layout((n, k)) or {}) | format.extras((n, k))
 
 
-def _checked(stored: list[Tensor], spec: str, n: int, k: int) -> tuple[Format, Tensors]:
+def checked(stored: list[Tensor], spec: str, n: int, k: int) -> tuple[Format, Tensors]:
     """A layer's tensors may have been replaced by anything, and a kernel trusts their sizes."""
     format, keys, layout = _parsed(spec, n, k)
     tensors = dict(zip(keys, stored, strict=True))
@@ -104,7 +107,7 @@ def _plan_linear(
     n: int,
     k: int,
 ) -> Tensor:
-    format, tensors = _checked(weight, spec, n, k)
+    format, tensors = checked(weight, spec, n, k)
     expect_rows(f"this {format.name} layer", input, k)
     bias, shape = _checked_bias(plan, bias, n, input.dtype), (*input.shape[:-1], n)
     if not input.numel():
@@ -126,7 +129,7 @@ def _plan_multiply(
     k: int,
 ) -> Tensor:
     x = Activations(input, scales, block_scales, made, dtype)
-    format, tensors = _checked(weight, spec, n, k)
+    format, tensors = checked(weight, spec, n, k)
     if (wanted := format.input_format(tensors, (n, k))) is None:
         raise ValueError(f"this {format.name} layer takes only floats, not {made}")
     if (made, x.shape[-1]) != (wanted, k):
@@ -143,14 +146,14 @@ def _plan_multiply(
 def _plan_gradient(
     plan: PlanBuilder, gradient: Tensor, weight: list[Tensor], spec: str, n: int, k: int
 ) -> Tensor:
-    format, tensors = _checked(weight, spec, n, k)
+    format, tensors = checked(weight, spec, n, k)
     return format.plan_gradient(plan, gradient, tensors, (n, k))
 
 
 def _plan_decode(
     plan: PlanBuilder, dtype: torch.dtype, weight: list[Tensor], spec: str, n: int, k: int
 ) -> Tensor:
-    format, tensors = _checked(weight, spec, n, k)
+    format, tensors = checked(weight, spec, n, k)
 
     def decoded(tensors: Tensors) -> Tensor:
         return format.dequantize(tensors, (n, k)).to(

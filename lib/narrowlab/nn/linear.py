@@ -12,10 +12,11 @@ from narrowlab.nn import function, stored
 from narrowlab.nn.dense import is_conv1d_class
 from narrowlab.nn.quantized import Quantized, encode, is_finite
 from narrowlab.nn.rows import take_rows
+from narrowlab.nn.stacks import Stacked
 from narrowlab.nn.weight import DecodedWeight
 from narrowlab.ops.quantize.activations import Activations
 
-__all__ = ["Filters", "PaddedLinear", "QuantLinear", "encode", "is_finite"]
+__all__ = ["Filters", "PaddedLinear", "QuantLinear", "QuantStack", "encode", "is_finite"]
 
 
 class QuantLinear(Quantized):
@@ -31,6 +32,8 @@ class QuantLinear(Quantized):
     ) -> type[nn.Module]:
         if isinstance(layer, Filters):
             return Filters
+        if isinstance(layer, Stacked):
+            return QuantStack
         return QuantLinear if format.held_shape(tensors, shape) == shape else PaddedLinear
 
     @property
@@ -156,6 +159,21 @@ class PaddedLinear(QuantLinear):
                 f"got {type(input).__name__} of shape {tuple(input.shape)}"
             )
         return super().forward(functional.pad(input, (0, self._shape[1] - self.in_features)))
+
+
+class QuantStack(Stacked, QuantLinear):
+    """One weight of all the experts that own it."""
+
+    def forward(self) -> Tensors:  # type: ignore[override]
+        """Its stored tensors. A call is when offloading hooks fetch them."""
+        return self.tensors
+
+    def encode(self, weight: Tensor) -> Tensors:
+        return encode(self.format, weight, sliced=True)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *rest: Any) -> None:
+        super()._save_to_state_dict(destination, prefix, *rest)
+        destination[prefix.removesuffix(".")] = destination.pop(prefix + "weight")
 
 
 class Filters(QuantLinear):

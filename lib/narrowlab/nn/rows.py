@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
-from narrowlab.formats.base import Format, Tensors
+from narrowlab.formats.base import Format, Shape, Tensors
 from narrowlab.formats.weight_only import WeightOnly
-from narrowlab.numerics.swizzle import swizzle
+from narrowlab.numerics import nvfp4
+from narrowlab.numerics.swizzle import swizzle, unswizzle
 
 
 def take_rows(
@@ -22,6 +24,18 @@ def take_rows(
         else:  # a codebook's rows are one stream
             taken[key] = tensor.view(n, -1).index_select(0, ids).view(-1, *tensor.shape[1:])
     return taken
+
+
+def join_rows(format: Format, parts: list[Tensors], by_row: Iterable[str], shape: Shape) -> Tensors:
+    """One weight from `parts`, which each have this `shape`, and agree in what serves all rows."""
+    joined, (n, k) = dict(parts[0]), shape
+    for key in by_row:
+        if key == "block_scales" and isinstance(format, WeightOnly):
+            plain = [unswizzle(part[key], n, k // nvfp4.BLOCK) for part in parts]
+            joined[key] = swizzle(torch.cat(plain))
+        else:
+            joined[key] = torch.cat([part[key] for part in parts])
+    return joined
 
 
 def row_keys(format: Format, k: int) -> list[str]:

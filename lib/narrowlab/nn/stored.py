@@ -43,9 +43,9 @@ def placeholder(row: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.empty((0, *row), dtype=dtype, device="cpu")
 
 
-def take_weight(state: dict[str, Any], prefix: str) -> Tensor | None:
+def take_weight(state: dict[str, Any], prefix: str, key: str = "weight") -> Tensor | None:
     """Remove the `weight` of a state dict, and return it if it is a dense one."""
-    weight = state.pop(prefix + "weight", None)
+    weight = state.pop(prefix + key, None)
     return None if weight is None or weight.shape[:1] == (0,) else weight
 
 

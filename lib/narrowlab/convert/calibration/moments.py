@@ -64,8 +64,12 @@ class Moments:
         positions, wanted = y.numel() // y.shape[-3], -(-max(PATCHES, 4 * self.k) // self.calls)
         return torch.randperm(positions, generator=self._draws, device="cpu")[:wanted].to(y.device)
 
-    def is_finite(self) -> bool:
-        return bool(self.hessian.diagonal().isfinite().all() & self.drift.sum().isfinite())
+    def expect_finite(self, label: str) -> None:
+        if not self.hessian.diagonal().isfinite().all() & self.drift.sum().isfinite():
+            raise ValueError(
+                f"the input of {label} holds NaN or infinity on the calibration batches; "
+                "nothing was converted"
+            )
 
     def conclude(self) -> tuple[list[Tensor], Tensor]:
         """The weight for each layer to come near, and the damped Hessian that says how near."""

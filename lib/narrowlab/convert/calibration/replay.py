@@ -15,7 +15,7 @@ from narrowlab.convert.calibration.patching import intercepted, replaced
 from narrowlab.convert.calibration.samples import Sample
 
 Samples = dict[nn.Module, list[Sample]]  # in the order of the layers' first calls
-Weights = Mapping[nn.Module, Tensor]  # to use in place of the layers' own
+Weights = Mapping[nn.Module, dict[str, Tensor]]  # to use in place of the layers' own
 SUMS = (torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__radd__, Tensor.__iadd__)
 
 
@@ -98,7 +98,7 @@ class Replay:
             nonlocal is_final
             counts[layer] += 1
             is_final &= layer in settled
-            x, key = (*args, *kwargs.values())[0], (layer, counts[layer])
+            (x, *others), key = (*args, *kwargs.values()), (layer, counts[layer])
             expected = foretold.get(layer, [])
             like = expected[-1] if counts[layer] == len(expected) else None
             is_last = like is not None and like.x.shape == x.shape
@@ -115,7 +115,9 @@ class Replay:
             if (identity := (id(x), x._version)) not in inputs:
                 inputs[identity] = x, x.as_subclass(Tensor).clone()
             calls = samples.setdefault(layer, [])
-            calls.append(Sample(inputs[identity][1], y))
+            calls.append(
+                Sample(inputs[identity][1], y, None, next(filter(_is_index, others), None))
+            )
             index = len(calls) - 1
 
             def report(residual: Tensor | None) -> None:
@@ -139,6 +141,10 @@ class Replay:
             return block.forward(*call.args, **call.kwargs)
 
 
+def _is_index(argument: Any) -> bool:
+    return isinstance(argument, Tensor) and not argument.is_floating_point()
+
+
 def _output(layer: nn.Module, forward: Any, weights: Weights, args: Any, kwargs: Any) -> Tensor:
-    with replaced(layer._parameters, {"weight": weights[layer]} if layer in weights else {}):
+    with replaced(layer._parameters, weights.get(layer, {})):
         return forward(*args, **kwargs)

@@ -21,7 +21,11 @@ PANEL = 256  # columns whose errors reach all the later ones in one product
 
 
 def round_layers(
-    format: Format, weights: list[Tensor], joined: list[bool], hessian: Tensor
+    format: Format,
+    weights: list[Tensor],
+    joined: list[bool],
+    hessian: Tensor,
+    units: list[Tensor] | None = None,
 ) -> list[Tensors]:
     """The stored tensors of fp32 weights that share an input, and are rounded as one matrix."""
     zeros = format.padded((1, len(hessian)))[1] - len(hessian)
@@ -29,7 +33,7 @@ def round_layers(
     if zeros:  # errors in the padding cost nothing, but a weight there would stretch the scales
         hessian = torch.block_diag(hessian, hessian.diagonal().min().expand(zeros).diag())
     weights = [grid.rotate(functional.pad(weight, (0, zeros))) for weight in weights]
-    units, sizes = list(map(grid.units, weights, joined)), list(map(len, weights))
+    units, sizes = units or list(map(grid.units, weights, joined)), list(map(len, weights))
     for weight, unit in zip(weights, units, strict=True):
         weight /= unit[:, None].clamp(min=SMALLEST_SCALE)
     rotated = grid.rotate(grid.rotate(hessian).T)

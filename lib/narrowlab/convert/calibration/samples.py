@@ -12,6 +12,7 @@ class Sample(NamedTuple):
     x: Tensor
     y: Tensor
     residual: Tensor | None = None  # what `y` is then added to
+    chosen: Tensor | None = None  # by the router, if the layer is stacked experts
 
 
 def input_rows(layer: nn.Module, x: Tensor, kept: Tensor | None) -> Tensor:

@@ -18,6 +18,7 @@ from narrowlab.convert.checkpoint.restore import Restoration
 from narrowlab.convert.quantize import adapt
 from narrowlab.formats.base import Format
 from narrowlab.formats.registry import resolve
+from narrowlab.nn.linear import QuantStack
 from narrowlab.results.atomic import replacing
 from narrowlab.results.wording import suggest
 
@@ -43,6 +44,8 @@ def save(model: nn.Module, path: str | os.PathLike[str], layout: str = "narrowla
     if layout not in (layouts := [*WRITERS, FOLDER_LAYOUT]):
         raise ValueError(f"there is no layout {layout!r}; {suggest(layout, layouts)}")
     with uncompiled(model) as plain:
+        if layout != "narrowlab":
+            _refuse_experts(plain, layout)
         if layout == FOLDER_LAYOUT:
             resolve_name(FOLDER_WRITER)(plain, Path(path).expanduser())
             return
@@ -54,6 +57,15 @@ def save(model: nn.Module, path: str | os.PathLike[str], layout: str = "narrowla
             )
         except SafetensorError as error:  # which is how it tells of a full disk
             raise OSError(str(error)) from None
+
+
+def _refuse_experts(model: object, layout: str) -> None:
+    modules = model.named_modules() if isinstance(model, nn.Module) else ()
+    if stacks := [name for name, module in modules if isinstance(module, QuantStack)]:
+        raise ValueError(
+            f"the {layout} layout cannot hold quantized experts, such as {stacks[0]}; "
+            'use the default layout or save_pretrained, or quantize with exclude="experts"'
+        )
 
 
 def load(skeleton: Model, path: str | os.PathLike[str], formats: Iterable[Any] = ()) -> Model:

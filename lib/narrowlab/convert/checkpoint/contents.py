@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from narrowlab.formats.base import Format, Shape, Tensors
 from narrowlab.formats.libraries import is_library_weight
-from narrowlab.nn.linear import QuantLinear
+from narrowlab.nn.linear import QuantLinear, QuantStack
 from narrowlab.nn.owner import MatrixOwner, tied_layers
 from narrowlab.nn.storage import is_sharded, storage_id
 from narrowlab.nn.stored import FLOAT_LIKE
@@ -20,6 +20,7 @@ class Layer:
     dtype: torch.dtype  # of the decoded weight
     tensors: Tensors
     is_owned: bool = False  # it holds the rows of the convolution or embedding that owns it
+    is_stack: bool = False  # it is one weight of stacked experts
     tied_to: str | None = None  # the earlier layer whose tensors these are
 
 
@@ -92,9 +93,8 @@ def gather(model: nn.Module) -> Contents:
         elif isinstance(module, QuantLinear):
             tensors = {key: detach(path, one) for key, one in documented_tensors(module).items()}
             shape = module.out_features, module.in_features
-            contents.layers[path] = Layer(
-                module.format, shape, module.float_dtype, tensors, module in filters
-            )
+            kind = module in filters, isinstance(module, QuantStack)
+            contents.layers[path] = Layer(module.format, shape, module.float_dtype, tensors, *kind)
         for key, tensor in plain_tensors(module).items():
             name = join(path, key)
             identity = storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()

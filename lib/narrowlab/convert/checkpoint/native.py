@@ -42,7 +42,9 @@ def write(contents: Contents, model: object = None) -> tuple[Tensors, dict[str, 
             tensors |= {stem + key: tensor for key, tensor in layer.tensors.items()}
         # So that another loader refuses the file, instead of leaving a random weight.
         dense = path.rpartition(".")[0] if layer.is_owned else path
-        tensors[join(dense, "weight")] = placeholder(layer.shape[1:], layer.dtype)
+        tensors[path if layer.is_stack else join(dense, "weight")] = placeholder(
+            layer.shape[1:], layer.dtype
+        )
         entries[path] = {
             "format": layer.format.name,
             "shape": layer.shape,
@@ -62,7 +64,7 @@ def read(tensors: Tensors, metadata: dict[str, str], custom: Mapping[str, Format
     for path, entry in header.layers.items():
         format = _format(entry.format, custom)
         stem = join(path, format.prefix)
-        for weight in (join(path, "weight"), path.removesuffix(MATRIX) + "weight"):
+        for weight in (path, join(path, "weight"), path.removesuffix(MATRIX) + "weight"):
             if weight in tensors and not tensors[weight].numel():  # a placeholder
                 del tensors[weight]
         if entry.tied_to in contents.layers:

@@ -1,5 +1,7 @@
 """Putting a checkpoint's contents into a model: all checks first, then all changes."""
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 
@@ -7,11 +9,13 @@ from narrowlab.convert.checkpoint.contents import Contents, Layer, join, plain_t
 from narrowlab.convert.quantize import install, share
 from narrowlab.formats.base import Slot
 from narrowlab.formats.scaled import Scaled
-from narrowlab.nn.dense import is_linear, shape_of, weight_of, why_not_plain
+from narrowlab.nn.dense import is_linear, shape_of, why_not_plain
 from narrowlab.nn.embedding import owner_class
 from narrowlab.nn.library import LibraryLinear
 from narrowlab.nn.linear import QuantLinear
+from narrowlab.nn.mixture import why_not_stacked
 from narrowlab.nn.owner import MATRIX, MatrixOwner, matrix_of
+from narrowlab.nn.stacks import Stacked, layer_at
 from narrowlab.nn.storage import is_sharded
 from narrowlab.results.wording import few
 
@@ -23,7 +27,7 @@ ORDER = (
 
 def linear_at(skeleton: nn.Module, path: str) -> nn.Module:
     try:
-        module = skeleton.get_submodule(path)
+        module = layer_at(skeleton, path)
     except AttributeError:
         raise ValueError(
             f"it is for another model: this one has no layer {path!r}{ORDER}"
@@ -63,7 +67,7 @@ class Restoration:
             holder = matrix_of(module) or module
             check_layer(path, layer, holder)
             if layer.tied_to is None:
-                device = _home(weight_of(holder))
+                device = _home(cast(Tensor, holder.weight))
                 layer.tensors = {key: tensor.to(device) for key, tensor in layer.tensors.items()}
             self.layers[module] = layer
         self.assignments = self._match(skeleton, contents)
@@ -80,11 +84,12 @@ class Restoration:
     def _match(
         self, skeleton: nn.Module, contents: Contents
     ) -> list[tuple[nn.Module, str, Tensor]]:
+        stacks = {path for path, module in self.modules.items() if isinstance(module, Stacked)}
         wanted = {
             join(path, key): (module, key, tensor)
             for path, module in skeleton.named_modules()
             for key, tensor in plain_tensors(module).items()
-            if not (key == "weight" and module in self.layers)
+            if not (key == "weight" and module in self.layers) and join(path, key) not in stacks
         }
         if extra := sorted(set(contents.plain) - set(wanted)):
             raise ValueError(f"it is for another model: this one has no {few(extra)}{ORDER}")
@@ -132,6 +137,8 @@ def check_layer(path: str, layer: Layer, module: nn.Module) -> None:
     if layer.shape != shape_of(module):
         shapes = f"{layer.shape} there and {shape_of(module)} here"
         raise ValueError(f"it is for another model: layer {path!r} is {shapes}")
+    if isinstance(module, Stacked) and (reason := why_not_stacked(layer.format)):
+        raise ValueError(f"layer {path!r} is damaged: {reason}")
     found = {key: Slot(tuple(part.shape), part.dtype) for key, part in layer.tensors.items()}
     held = layer.format.held_shape(layer.tensors, layer.shape)
     expected = layer.format.layout(held) or found

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from narrowlab.convert.checkpoint.contents import join
 from narrowlab.convert.planning import Planner, Step
 from narrowlab.convert.quantize import carry_out, check_weight, share, to_convert, warn_of_skips
 from narrowlab.convert.recipe import Recipe
@@ -27,11 +26,11 @@ class Quantizing:
         steps = planner.steps()
         if not isinstance(asked.format, Recipe):  # which names its layers on purpose
             for step in steps:
-                if not step.reason and stays_fp32(join(step.name, "weight")):
+                if not step.reason and stays_fp32(step.weight_name):
                     step.reason, step.expected = "the model keeps it in fp32", True
-        self.steps = to_convert(steps)
+        self.model, self.steps = model, to_convert(steps)
         warn_of_skips(steps)
-        self.pending = {join(step.name, "weight"): step for step in self.steps}
+        self.pending = {step.weight_name: step for step in self.steps}
         self.ties = {step.module: step.tied_to or step.module for step in self.steps}
 
     def bytes_per_value(self, name: str) -> float:
@@ -51,8 +50,8 @@ class Quantizing:
 
     def finish(self) -> list[Step]:
         """Tie what the file holds once or in equal copies. Returns the steps that are done."""
-        for name, step in list(self.pending.items()):
-            if not (weight := step.module.get_parameter("weight")).is_meta:  # it came another way
+        for name in list(self.pending):
+            if not (weight := self.model.get_parameter(name)).is_meta:  # it came another way
                 self.take(name, weight)
         sources: dict[nn.Module, nn.Module] = {}
         for layer, group in self.ties.items():

@@ -22,9 +22,11 @@ from narrowlab.formats.registry import resolve
 from narrowlab.integrations.pretrained.manifest import Manifest, parts, unflatten
 from narrowlab.integrations.pretrained.settings import OWN_FORMATS
 from narrowlab.nn import stored
-from narrowlab.nn.dense import is_linear, shape_of, why_not_plain
+from narrowlab.nn.dense import is_linear, shape_of, weight_name, why_not_plain
 from narrowlab.nn.embedding import owner_class
+from narrowlab.nn.experts import attach
 from narrowlab.nn.owner import MATRIX, matrix_of
+from narrowlab.nn.stacks import layer_at
 from narrowlab.results.wording import few
 
 
@@ -71,7 +73,7 @@ class Reloading:
         for name, format in manifest.layers.items():
             if found := self._find(model, name):
                 path, module = found
-                dtype = dtype_of(join(path, "weight"))
+                dtype = dtype_of(weight_name(path, module))
                 weight = nn.Parameter(module.get_parameter("weight").to(dtype=dtype), False)
                 self.layers[name] = Awaited(path, module, self._format(format), weight)
         for name, layer in self.layers.items():
@@ -84,7 +86,12 @@ class Reloading:
             join(name, key)
             for path, layer in self.layers.items()
             for name in (path, layer.name)
-            for key in ("weight", layer.prefix + "weight", layer.prefix + stored.FLOAT_LIKE)
+            for key in (layer.prefix + "weight", layer.prefix + stored.FLOAT_LIKE)
+        }
+        self.unused |= {
+            weight_name(name, layer.module)
+            for path, layer in self.layers.items()
+            for name in (path, layer.name)
         }
         for layer in self.layers.values():
             _stage(layer)
@@ -99,7 +106,7 @@ class Reloading:
             )
         for path in (name, name.removeprefix(f"{base}."), join(base, name)):
             try:
-                module = model.get_submodule(path)
+                module = layer_at(model, path)
             except AttributeError:
                 continue
             is_kind = is_linear(module) or owner_class(module)
@@ -154,6 +161,7 @@ def _check_file(file: Path) -> None:
 
 
 def _stage(layer: Awaited) -> None:
+    attach(layer.module)
     del layer.module._parameters["weight"]
     for key, slot in layer.layout.items():
         *path, name = (layer.prefix + key).split(".")
