@@ -67,6 +67,25 @@ struct Tile {
   u32 index = blockIdx.x / SPLIT;
 
   __device__ u32 first_output() const { return index % ACROSS * OUTPUTS; }
+
+#if ROUTING
+  const Routing& routing;
+  Group group = routing[index / ACROSS];
+
+  __device__ explicit Tile(const Operands& operands) : routing(operands.routing) {}
+  __device__ u32 expert() const { return group.expert; }
+  __device__ int first_token(int) const { return group.first_token; }
+  __device__ int end() const { return group.end; }
+
+  __device__ bool advance(int) {
+    if (PARTS > 1) return false;
+    index += gridDim.x, group = routing[index / ACROSS];
+    return !group.is_empty();
+  }
+#else
+  __device__ explicit Tile(const Operands&) {}
+  __device__ u32 expert() const { return 0; }
+  __device__ int end() const { return 0; }
   __device__ int first_token(int m) const {
     return moved_inside(index / ACROSS * TOKENS, TOKENS, m);
   }
@@ -75,6 +94,7 @@ struct Tile {
     index += gridDim.x;
     return PARTS == 1 && index / ACROSS * TOKENS < m;
   }
+#endif
 };
 
 // The chunk of K that a team takes in a turn. Beyond the matrix, x is zeros.

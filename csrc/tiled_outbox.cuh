@@ -7,16 +7,18 @@ struct Outbox {
   const Arguments& arguments;
   const Link& link;
   const u32 first_output;
-  const int first_token;
+  const int first_token, group_end;
   Epilogue epilogues[2 * REPEATS];
 
-  __device__ Outbox(const Operands& operands, u32 first_output, int first_token)
+  __device__ Outbox(const Operands& operands, u32 first_output, const Tile& tile)
       : arguments(operands.weights[0]), link(operands.link), first_output(first_output),
-        first_token(first_token) {
+        first_token(tile.first_token(arguments.m)), group_end(tile.end()) {
 #pragma unroll
     for (int strip = 0; strip < 2 * REPEATS; ++strip)
-      epilogues[strip] = Epilogue(arguments, min(output_of(strip), N - 1u));
+      epilogues[strip] = Epilogue(arguments, min(output_of(strip), N - 1u), tile.expert());
   }
+
+  __device__ int end() const { return ROUTING ? group_end : arguments.m; }  // of its tokens
 
   __device__ u32 output_of(int strip) const {
     return first_output + output_in(8 * strip + threadIdx.x % 32 / 4);
@@ -34,11 +36,11 @@ struct Outbox {
       for (int i = 0; i < 2; ++i) {
         const int token = first_token + 8 * group + lane % 4 * 2 + i;
         const float token_scale =
-            INTEGER ? __ldg(arguments.token_scales + min(token, arguments.m - 1)) : unit;
+            INTEGER ? __ldg(arguments.token_scales + min(token, end() - 1)) : unit;
         values[i] =
             epilogues[2 * repeat + strip](sums.of[2 * strip + i], sums.of[2 + i], token_scale);
         const u32 output = output_of(2 * repeat + strip);
-        if (!TRANSPOSES && token < arguments.m && output < N)
+        if (!TRANSPOSES && token < end() && output < N)
           store_output(arguments.y, u64(token) * N + output, values[i]);
       }
       if (TRANSPOSES)
@@ -48,7 +50,7 @@ struct Outbox {
     // Now each quad has a token.
     const int token = first_token + 8 * group + lane / 4;
     const u32 output = first_output + (4 * repeat + lane % 4) * 2 * STRIPS;
-    if (!TRANSPOSES || token >= arguments.m || output >= N) return;
+    if (!TRANSPOSES || token >= end() || output >= N) return;
     u16* to = static_cast<u16*>(arguments.y) + u64(token) * N + output;
     if (RESIDUAL) {
       static_assert(!RESIDUAL || (TRANSPOSES && !GATED), "a residual is read as whole vectors");

@@ -65,7 +65,7 @@ __device__ inline void fetch_tokens(const TiledArguments& arguments, u32 team) {
   const int m = arguments.operands.weights[0].m, rows = box_rows<SHARE>(TOKENS, m);
   const int part = blockIdx.x % SHARE * rows;
   Stage stage{team};
-  Tile tile;
+  Tile tile(arguments.operands);
   await_previous_kernel();
   if (CHAINED) release_next_kernel();
   do {

@@ -6,13 +6,19 @@
 // weights, gate rows first, or is PAIRED: two WEIGHTS, whose `Arguments` lie side by side. With
 // BESIDE, the kernel before has waited for all before it, and writes no weight; so weights can be
 // asked for while it runs.
+//
+// CLAMPED is gpt-oss's gate, with GATE_ALPHA and GATE_LIMIT. Its gate and up rows alternate.
 #pragma once
 #include "activation.cuh"
 #include "decoder.cuh"
 #include "epilogue.cuh"
+#include "weight_only_routing.cuh"
 
-enum Activation { NONE, GELU, SWIGLU, GEGLU };
-constexpr bool GATED = ACTIVATION == SWIGLU || ACTIVATION == GEGLU;
+enum Activation { NONE, GELU, SWIGLU, GEGLU, CLAMPED };
+constexpr bool GATED = ACTIVATION == SWIGLU || ACTIVATION == GEGLU || ACTIVATION == CLAMPED;
+constexpr int EXPERT_ROWS = N * (1 + GATED);
+// From an output's row to the next output's, and to its own up row.
+constexpr int NEXT_ROW = ACTIVATION == CLAMPED ? 2 : 1, UP_ROW = ACTIVATION == CLAMPED ? 1 : N;
 #define PAIRED (GATED && WEIGHTS == 2)
 
 // A "run" is the columns that a thread loads at once: whole words of codes, and of decoded weights.
@@ -45,6 +51,9 @@ struct Link {  // see weight_only_chain.cuh
 struct Operands {
   Arguments weights[WEIGHTS];
   Link link;
+#if ROUTING
+  Routing routing;
+#endif
 };
 
 // Turns the sums for one output into its value. Made early, so that its loads are long done.
@@ -53,14 +62,15 @@ struct Epilogue {
   float scales[1 + PAIRED];
 
   __device__ Epilogue() {}
-  __device__ Epilogue(const Arguments& arguments, u32 output)
+  __device__ Epilogue(const Arguments& arguments, u32 output, u32 expert = 0)
       : scales{arguments.scale ? *arguments.scale : 1.f} {
 #pragma unroll
     for (int part = 0; part <= GATED; ++part) {
       const Arguments& own = (&arguments)[PAIRED * part];
       if (PAIRED && part) scales[part] = own.scale ? *own.scale : 1.f;
-      row_scales[part] = load_bits<SCALE_TYPE>(own.row_scales, output + !PAIRED * part * N);
-      biases[part] = load_bits<BIAS_TYPE>(own.bias, output + !PAIRED * part * N);
+      const u32 row = expert * EXPERT_ROWS + output * NEXT_ROW + !PAIRED * part * UP_ROW;
+      row_scales[part] = load_bits<SCALE_TYPE>(own.row_scales, row);
+      biases[part] = load_bits<BIAS_TYPE>(own.bias, row);
     }
   }
 
@@ -70,6 +80,9 @@ struct Epilogue {
       return Channel{row_scale * scales[PAIRED * part] * SHORTFALL, biases[part]}(sum, token_scale);
     };
     if (ACTIVATION == NONE) return value(sum, 0);
+#ifdef GATE_LIMIT
+    return clamped_gate(value(sum, 0), value(up_sum, GATED), GATE_ALPHA, GATE_LIMIT);
+#endif
     const float active = activate(value(sum, 0), ACTIVATION == SWIGLU);
     return GATED ? active * value(up_sum, GATED) : active;
   }

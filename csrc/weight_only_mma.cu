@@ -17,7 +17,9 @@ constexpr int SPARE = TOKENS < 8 ? 8 / TOKENS : 1;
 constexpr int SPLIT = SPARE < VECTORS ? SPARE : VECTORS;  // vectors side by side in the columns
 constexpr int COLUMNS = 8 / SPLIT;                        // of each
 constexpr int PANELS = (TOKENS + 7) / 8;                  // of eight columns
-constexpr int STEP = 4 * WARPS, STEPS = (RUNS + STEP - 1) / STEP;  // in runs
+constexpr int K_WARPS = ROUTING == MIXED ? WARPS / TOP_K : WARPS;  // that share a row of weights
+constexpr int FANOUT = ROUTING == EACH ? TOP_K : 1;                // rows of y, for one of x
+constexpr int STEP = 4 * K_WARPS, STEPS = (RUNS + STEP - 1) / STEP;  // in runs
 constexpr int STAGES = DEPTH < STEPS ? DEPTH : STEPS;
 static_assert(TABLE_BYTES / 128 <= THREADS && OUTPUTS <= THREADS, "too few threads");
 static_assert(!NORM || (PANELS == 1 && !INTEGER), "the norm takes one panel of floats");
@@ -37,7 +39,7 @@ struct Stage {
 __device__ inline u32 weight_row(const Place<OUTPUTS>& place, u32 index) {
   const u32 slot = GATED ? index / 16 * 8 + index % 8 : index;
   const u32 output = min(row_in_slot(place.block * OUTPUTS + slot), place.n() - 1u);
-  return GATED && !PAIRED && index % 16 >= 8 ? N + output : output;
+  return GATED && !PAIRED && index % 16 >= 8 ? UP_ROW + output * NEXT_ROW : output * NEXT_ROW;
 }
 
 __device__ inline void multiply(Sum (&sums)[TILES][PANELS][SPLIT][4], const Stage& stage) {
@@ -62,7 +64,7 @@ __device__ inline void multiply(Sum (&sums)[TILES][PANELS][SPLIT][4], const Stag
 
 // Where kernels overlap, a short one gains by leaving room for the next one's blocks. NVFP4's takes
 // just over 64 registers, and is held to 64 in the shapes where that was faster.
-constexpr bool IS_HELD = __CUDA_ARCH__ >= 900 && DECODER == FROM_NVFP4 && !CHAINED &&
+constexpr bool IS_HELD = __CUDA_ARCH__ >= 900 && DECODER == FROM_NVFP4 && !CHAINED && !ROUTING &&
                          STAGES == STEPS && (STEPS == 3 ? TOKENS <= 4 : STEPS < 3 && TOKENS == 2);
 
 extern "C" __global__ void __launch_bounds__(THREADS, IS_HELD ? 1024 / THREADS : 0)
@@ -71,13 +73,23 @@ extern "C" __global__ void __launch_bounds__(THREADS, IS_HELD ? 1024 / THREADS :
   const Arguments& arguments = operands.weights[place.weight];
   const Link link = operands.link;
   const u32 warp = threadIdx.x / 32, quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
-  const u32 first_run = warp * 4 + member;
-  const int first_token = blockIdx.y * TOKENS;
+  const u32 first_run = (ROUTING == MIXED ? warp % K_WARPS : warp) * 4 + member;
+#if ROUTING
+  if (!BESIDE) await_previous_kernel();
+  const u32 index = ROUTING == MIXED ? blockIdx.y * TOP_K + warp / K_WARPS : blockIdx.y;
+  const Group group = operands.routing[index];
+  if (ROUTING != MIXED && group.is_empty()) return await_previous_kernel();
+  const int first_token = group.first_token, m = ROUTING == MIXED ? first_token + 1 : group.end;
+  const u32 expert = group.expert;
+#else
+  const int first_token = blockIdx.y * TOKENS, &m = arguments.m;
+  constexpr u32 expert = 0;
+#endif
 
   const u8 *codes[STRIPS], *scales[STRIPS], *x[PANELS];
 #pragma unroll
   for (int strip = 0; strip < STRIPS; ++strip) {
-    const u32 row = weight_row(place, 8 * strip + quad);
+    const u32 row = expert * EXPERT_ROWS + weight_row(place, 8 * strip + quad);
     const Arguments& own = (&arguments)[PAIRED * strip % 2];
     codes[strip] = own.codes + u64(row) * ROW_BYTES + (TERNARY ? 0 : first_run * RUN_CODES * 4);
     scales[strip] =
@@ -85,7 +97,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, IS_HELD ? 1024 / THREADS :
   }
 #pragma unroll
   for (int panel = 0; panel < PANELS; ++panel) {
-    const int token = min(first_token + 8 * panel + int(quad % COLUMNS), arguments.m - 1);
+    const int token = min(first_token + 8 * panel + int(quad % COLUMNS), m - 1) / FANOUT;
     x[panel] = arguments.x + u64(token) * (K * OPERAND_BYTES) +
                (first_run * VECTORS + quad / COLUMNS) * 16;
   }
@@ -109,7 +121,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, IS_HELD ? 1024 / THREADS :
 #endif
   };
   const auto load_tokens = [&](Stage& stage, int step) {
-    if (TABLE_BYTES && first_token + int(quad) >= arguments.m) return;  // it serves one token too
+    if (TABLE_BYTES && first_token + int(quad) >= m) return;  // it serves one token too
 #pragma unroll
     for (int panel = 0; panel < PANELS; ++panel)
 #pragma unroll
@@ -128,7 +140,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, IS_HELD ? 1024 / THREADS :
       if (!BESIDE) load_tokens(stages[step], step);
     }
   const int slot = threadIdx.x % OUTPUTS, output = row_in_slot(place.block * OUTPUTS + slot);
-  const Epilogue epilogue(arguments, min(output, place.n() - 1));
+  const Epilogue epilogue(arguments, min(output, place.n() - 1), expert);
   if (TABLE_BYTES) __syncthreads();  // or ptxas would wait for the centroids before those loads
   const float unit = writer.write();
   if (BESIDE) await_previous_kernel();
@@ -138,10 +150,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, IS_HELD ? 1024 / THREADS :
     if (BESIDE && inside(step)) load_tokens(stages[step], step);
   if (TABLE_BYTES) __syncthreads();
   const auto load_residual = [&](int token) {
-    const u64 at = u64(min(first_token + token, arguments.m - 1)) * N + min(output, N - 1);
+    const int row = ROUTING == MIXED ? blockIdx.y : min(first_token + token, m - 1);
+    const u64 at = u64(row) * N + min(output, N - 1);
     return load_bits<OUT_TYPE>(link.residual, at);
   };
   u32 residual = RESIDUAL ? load_residual(threadIdx.x / OUTPUTS) : 0;
+#if ROUTING == MIXED
+  const float share = element<SHARE_TYPE>(load_bits<SHARE_TYPE>(operands.routing.shares, index));
+  const float pair_scale = INTEGER ? arguments.token_scales[index] : unit;
+#endif
 
   Sum sums[TILES][PANELS][SPLIT][4] = {};
   float squares[4] = {};
@@ -187,12 +204,29 @@ extern "C" __global__ void __launch_bounds__(THREADS, IS_HELD ? 1024 / THREADS :
     partial[warp][quad % COLUMNS][16 * TILES + quad / COLUMNS] = quad % 2 ? squares[1] : squares[0];
   __syncthreads();
 
+#if ROUTING == MIXED
+  // Each pair's first warp leaves its results where a second token's sums would be.
+  static_assert(32 % OUTPUTS == 0 && !GATED && !NORM, "a warp holds each output's epilogue");
+  const auto result = [&](u32 warp) { return reinterpret_cast<float*>(&partial[warp][1][slot]); };
+  if (warp % K_WARPS == 0 && threadIdx.x % 32 < OUTPUTS) {
+    Sum sum = 0;
+#pragma unroll
+    for (int from = 0; from < K_WARPS; ++from) sum += partial[warp + from][0][slot];
+    *result(warp) = group.is_empty() ? 0.f : share * epilogue(sum, 0, pair_scale);
+  }
+  __syncthreads();
+  if (threadIdx.x >= OUTPUTS || output >= N) return;
+  float y = 0;
+#pragma unroll
+  for (int choice = 0; choice < TOP_K; ++choice) y += *result(choice * K_WARPS);
+  store_output(arguments.y, u64(blockIdx.y) * N + output, y + element<OUT_TYPE>(residual));
+#else
   const int row = GATED ? slot / 8 * 16 + slot % 8 : slot;
   const bool stores = output < place.n() && threadIdx.x / OUTPUTS < THREADS / OUTPUTS;
-  const int tokens = stores ? min(TOKENS, arguments.m - first_token) : 0;
+  const int tokens = stores ? min(TOKENS, m - first_token) : 0;
 #pragma unroll 1
   for (int token = threadIdx.x / OUTPUTS; token < tokens; token += THREADS / OUTPUTS) {
-    float token_scale = INTEGER ? arguments.token_scales[first_token + token] : unit;
+    float token_scale = INTEGER ? arguments.token_scales[(first_token + token) / FANOUT] : unit;
     Sum sum = 0, up_sum = 0;
 #pragma unroll
     for (int from = 0; from < WARPS; ++from) {
@@ -211,4 +245,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, IS_HELD ? 1024 / THREADS :
     store_output(arguments.y, at, RESIDUAL ? y + element<OUT_TYPE>(residual) : y);
     if (RESIDUAL && TOKENS > THREADS / OUTPUTS) residual = load_residual(token + THREADS / OUTPUTS);
   }
+#endif
 }

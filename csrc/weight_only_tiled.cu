@@ -24,7 +24,7 @@ constexpr int UNROLLED = HOPPER && CHUNK == BATCH ? 2 : 1;
 
 __device__ inline void multiply(const Operands& operands, u32 warp) {
   const Arguments& arguments = operands.weights[0];
-  Tile tile;
+  Tile tile(operands);
   Weights weights(arguments, tile, warp);
   Tokens tokens{arguments, weights.team};
   const auto ask_for = [&](u32 turn, u32 slot) {
@@ -40,7 +40,7 @@ __device__ inline void multiply(const Operands& operands, u32 warp) {
   if (TABLE_BYTES) sync_threads<32 * MULTIPLIERS>(1);
 
   for (bool goes_on = true; goes_on;) {
-    const Outbox outbox(operands, weights.first_output, tile.first_token(arguments.m));
+    const Outbox outbox(operands, weights.first_output, tile);
     Sum sums[REPEATS][TOKENS / 2] = {};
     Scales scales[2 * REPEATS];
 #pragma unroll UNROLLED
@@ -88,5 +88,10 @@ __device__ inline void multiply(const Operands& operands, u32 warp) {
 extern "C" __global__ void __launch_bounds__(THREADS, 1) IN_CLUSTERS
     weight_only_tiled(const __grid_constant__ TiledArguments arguments) {
   const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // tells the compiler that it is uniform
+#if ROUTING
+  static_assert(ROUTING == SORTED, "a tile is a group");
+  if (!BESIDE) await_previous_kernel();
+  if (Tile(arguments.operands).group.is_empty()) return await_previous_kernel();
+#endif
   if (take_role(arguments, warp)) multiply(arguments.operands, warp);
 }

@@ -73,7 +73,7 @@ def _sample(x: Tensor, layers: Layers, around: Around) -> tuple[Any, ...]:
     return x[:ROWS], layers, around._replace(residual=residual)
 
 
-def _product(plan: PlanBuilder, y: Tensor, x: Tensor, weight: Any, bias: Tensor | None) -> Product:
+def product(plan: PlanBuilder, y: Tensor, x: Tensor, weight: Any, bias: Tensor | None) -> Product:
     if isinstance(weight, PackedWeight):
         return weight_only.cuda.product(plan, y, x, weight, bias)
     return Product(y, x, Coded(Decoder("dense", 16, weight.shape[1]), weight), bias)
@@ -94,7 +94,7 @@ def _chained(
         normed, spec = plan.empty(x.shape, x.dtype), Spec("rms", eps, None, 1, None, x.dtype)
         producers.produce(plan, [normed], x, Operands(weight=gains), spec, leads=True)
         x, gains = normed, None
-    parts = [_product(plan, out[i % len(out)], x, *layer) for i, layer in enumerate(layers)]
+    parts = [product(plan, out[i % len(out)], x, *layer) for i, layer in enumerate(layers)]
     are_alike = len({(part.weight.decoder, part.bias is None) for part in parts}) == 1
     require(are_alike or not activation, "needs gate and up in one format")
     if kernel is tiled:

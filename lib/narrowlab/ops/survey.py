@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from narrowlab.numerics import sylvester
-from narrowlab.ops import codebook, projection, self_check, weight_only
+from narrowlab.ops import codebook, experts, projection, self_check, weight_only
 from narrowlab.ops.attention import attend, quantize, step
 from narrowlab.ops.attention.reference import Quantized
 from narrowlab.ops.dispatch import NotApplicable, Op, trace
@@ -36,6 +36,9 @@ def examples(x: torch.Tensor) -> dict[str, tuple[Op, *tuple[Any, ...]]]:
     gated = projection.Around(x[0], 1e-5, "swiglu")
     qkv = *x[:, :192].reshape(3, 1, 2, -1, 64)[..., :100, :], None, 0.125, "fp8"
     tiles = Quantized(*[one.contiguous() for one in quantize.reference(*qkv)])
+    chosen, shares = (one.contiguous() for one in experts.reference.choose(x[:4, :4], 2, True))
+    up, down = weight_only.quantize(x[:256], 4), weight_only.quantize(x[:, :32].repeat(4, 1), 4)
+    mixture = experts.Mixture(4, experts.Stack(up), experts.Stack(down), experts.Gate("swiglu"))
     return {
         "rotate and quantize": (quantize_tokens, x, "int8", 256),
         "producer": (produce, x, Operands(), Spec("layer", 1e-5, "e4m3", 1, None, dtype)),
@@ -60,6 +63,8 @@ def examples(x: torch.Tensor) -> dict[str, tuple[Op, *tuple[Any, ...]]]:
         "gated residual": (residual.op, x[None], x[None], x[0], x[None], 1e-5),
         "norm and RoPE": (rope.op, heads, x[0, :32], turns, 1e-5),
         "joined projections": (projection.op, few, [(w4, None)] * 2, gated),
+        "choice of experts": (experts.choose, x[:, :128], 8, True),
+        "experts": (experts.mix, few, chosen, shares, mixture, None),
         "attention step": (step.op, *token, past, step.Heads(0.125)),
         "attention's quantizer": (quantize, *qkv),
         "8-bit attention": (attend, tiles, 100, False, dtype),

@@ -7,7 +7,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from narrowlab.ops.decoding.product import Chain, Coded, Decoder, Product, launch
+from narrowlab.ops.decoding.product import Chain, Coded, Decoder, Product, Routing, launch
 from narrowlab.ops.decoding.streamed import streamed
 from narrowlab.ops.decoding.tiled import tiled
 from narrowlab.runtime.builder import PlanBuilder
@@ -18,6 +18,7 @@ __all__ = [
     "Coded",
     "Decoder",
     "Product",
+    "Routing",
     "few",
     "launch",
     "planner",

@@ -14,7 +14,7 @@ from narrowlab.runtime.kernel import Kernel, TensorMap, cuda_kernel, type_name
 from narrowlab.runtime.plan import Launch
 from narrowlab.runtime.target import Target
 
-ARGUMENTS, LINK = "PPPPPPPPPi", "PPf"  # the fields of those structs in weight_only.cuh
+ARGUMENTS, LINK, ROUTING = "PPPPPPPPPi", "PPf", "PPPI"  # the fields of those structs
 # These wait for all before them and touch no weight, so the next kernel can read one beside them.
 PREPARE_TOKENS = ("producers", "codebook_rotate")
 
@@ -68,6 +68,30 @@ class Chain(NamedTuple):
     eps: float = 0.0
 
 
+class Routing(NamedTuple):
+    """What `csrc/weight_only_routing.cuh` adds to a product."""
+
+    kind: Literal["sorted", "each", "mixed"]
+    experts: int
+    top_k: int
+    chosen: Tensor | None = None
+    shares: Tensor | None = None
+    groups: Tensor | None = None  # if sorted
+    tokens: int = 2  # that a group has room for
+    gate: tuple[Any, ...] = ()  # the alpha and limit of a clamped one
+
+    def count(self, m: int) -> int:
+        """Of the groups, for `m` rows of y."""
+        return m if self.groups is None else self.groups.shape[0]
+
+    def defines(self, activation: str | None) -> dict[str, Any]:
+        shares = type_name(None if self.shares is None else self.shares.dtype)
+        defines = {"routing": self.kind.upper(), "experts": self.experts, "top_k": self.top_k}
+        if activation == "clamped":
+            defines["gate_alpha"], defines["gate_limit"] = (repr(min(x, 1e38)) for x in self.gate)
+        return defines | {"share_type": shares}
+
+
 class Product(NamedTuple):
     """y = act(x·weightᵀ + bias). With no `x`, y is the decoded weight."""
 
@@ -78,6 +102,7 @@ class Product(NamedTuple):
     activation: str | None = None
     token_scales: Tensor | None = None  # of int8 tokens
     chain: Chain | None = None
+    routing: Routing | None = None
 
     @property
     def parts(self) -> tuple["Product", ...]:
@@ -85,7 +110,7 @@ class Product(NamedTuple):
 
     @property
     def is_gated(self) -> bool:
-        return self.activation in ("swiglu", "geglu")
+        return self.activation in ("swiglu", "geglu", "clamped")
 
     def require_runs(self) -> None:
         decoder = self.weight.decoder
@@ -109,7 +134,7 @@ def launch(
     box_rows: int = 0,  # if the copy engine brings x
     **tuning: Any,
 ) -> None:
-    y, x, weight, bias, activation, _, chain = product
+    y, x, weight, bias, activation, _, chain, routing = product
     m = 0 if x is None else y.shape[0]
     given, widths = list[Any](), list[int]()
     for part in product.parts:
@@ -124,9 +149,13 @@ def launch(
     if chain:
         is_beside = not plan.steps or type(plan.steps[-1][0]) is Launch  # and so not a copy
         options = True, chain.gains is not None, chain.residual is not None, is_beside
+    fields = "T" * bool(box_rows) + ARGUMENTS * len(widths) + LINK
+    if routing:  # which the launch before the plan's first may still be writing
+        options = *options[:3], bool(plan.steps) and type(plan.steps[-1][0]) is Launch
+        given += routing.groups, routing.chosen, routing.shares, routing.count(m)
+        fields, tuning = fields + ROUTING, tuning | routing.defines(activation)
     dtypes = [one if one is None else one.dtype for one in (y, weight.row_scales, bias)]
     problem = weight.decoder, tuple(widths), activation, options, *dtypes
-    fields = "T" * bool(box_rows) + ARGUMENTS * len(widths) + LINK
     shape = fields, threads, shared_bytes, m > 0
     kernel = _kernel(plan.target, name, problem, shape, **tuning)
     plan.launch(kernel, grid, *([TensorMap(given[0], box_rows)] if box_rows else []), *given)
@@ -140,6 +169,7 @@ def _kernel(
     types = dict(zip(("OUT_TYPE", "SCALE_TYPE", "BIAS_TYPE"), map(type_name, dtypes), strict=True))
     defines = {
         "N": widths[0],
+        "ROUTING": 0,
         "WEIGHTS": len(widths),
         "WIDTHS": ",".join(map(str, widths)),
         "ACTIVATION": (activation or "none").upper(),

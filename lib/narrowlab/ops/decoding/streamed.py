@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from narrowlab.numerics.sizes import ceil_div, next_power_of_two
-from narrowlab.ops.decoding.product import Decoder, Product, launch
+from narrowlab.ops.decoding.product import Decoder, Product, Routing, launch
 from narrowlab.ops.dispatch import require
 from narrowlab.runtime.builder import PlanBuilder
 
@@ -21,14 +21,19 @@ class Share(NamedTuple):
 def streamed(plan: PlanBuilder, product: Product) -> None:
     product.require_runs()
     m, decoder = product.y.shape[0], product.weight.decoder
-    require(m <= MOST_TOKENS, f"takes at most {MOST_TOKENS} tokens")
-    tokens = min(max(next_power_of_two(m), 8 if decoder.table_bytes else 2), 32)
     strips = [ceil_div(slots(part), 8) for part in product.parts]
-    strips = [2 * strips[0]] if product.is_gated else strips
-    choose = _with_table if decoder.table_bytes else _chained if product.chain else _plain
-    share = choose(decoder, tokens, sum(strips), plan.target.multiprocessors)
+    strips, sms = [2 * strips[0]] if product.is_gated else strips, plan.target.multiprocessors
+    if routing := product.routing:
+        tokens, groups = routing.tokens, routing.count(m)
+        require(groups <= MOST_TOKENS, f"takes at most {MOST_TOKENS} groups of tokens")
+        share = _routed(decoder, routing, strips[0] * groups, sms)
+    else:
+        require(m <= MOST_TOKENS, f"takes at most {MOST_TOKENS} tokens")
+        tokens = min(max(next_power_of_two(m), 8 if decoder.table_bytes else 2), 32)
+        choose = _with_table if decoder.table_bytes else _chained if product.chain else _plain
+        share, groups = choose(decoder, tokens, sum(strips), sms), ceil_div(m, tokens)
     sums = share.warps * max(tokens, 8) * (16 * ceil_div(share.strips, 2) + 4)
-    grid = sum(ceil_div(count, share.strips) for count in strips), ceil_div(m, tokens)
+    grid = sum(ceil_div(count, share.strips) for count in strips), groups
     room = max(4 * sums, decoder.table_bytes)
     launch(plan, "mma", product, grid, 32 * share.warps, room, tokens=tokens, **share._asdict())
 
@@ -82,6 +87,18 @@ def _chained(decoder: Decoder, tokens: int, all_strips: int, sms: int) -> Share:
     tiles = min(ceil_div(all_tiles, sms), 4)
     warps = warps_for(16 if tiles < 4 else 8, ceil_div(all_tiles, tiles))
     return Share(2 * tiles, warps, 1 if warps == 16 and decoder.bits == 4 else 2)
+
+
+def _routed(decoder: Decoder, routing: Routing, all_strips: int, sms: int) -> Share:
+    """Not yet tuned."""
+    steps = ceil_div(decoder.k, 4 * decoder.run)
+    if routing.kind == "each":
+        return _chained(decoder, 2, all_strips, sms)
+    if routing.kind == "mixed":
+        return Share(2, routing.top_k * min(16 // routing.top_k, steps), 4)
+    # Blocks are many, and their warps share K only so far that each has about four steps.
+    warps = max(2, min(next_power_of_two(ceil_div(steps, 4)), 4))
+    return Share(4, warps, 2 if routing.tokens <= 16 else 1)
 
 
 def _with_table(decoder: Decoder, tokens: int, all_strips: int, sms: int) -> Share:

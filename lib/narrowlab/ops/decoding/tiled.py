@@ -17,6 +17,8 @@ def tiled(plan: PlanBuilder, product: Product, tiling: Tiling | None = None) -> 
     (m, n), decoder, target = product.y.shape, product.weight.decoder, plan.target
     rows = n * (2 if product.is_gated else 1)
     tiling = tiling or choose(target, decoder, m, rows)
+    if product.routing:
+        m = product.routing.count(m) * tiling.tokens
     blocks, sms = tiling.tiles(m, rows) * tiling.split, target.multiprocessors
     if target.capability == HOPPER and tiling.teams * tiling.split == 1:
         blocks = min(blocks, sms - sms % tiling.share)

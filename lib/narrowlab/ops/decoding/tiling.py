@@ -66,6 +66,23 @@ def choose(target: Target, decoder: Decoder, m: int, rows: int) -> Tiling:
     return _fastest(target, decoder, length, rows)
 
 
+def group_tokens(target: Target, mean: float) -> int:
+    """The tokens of a tile, for experts that have `mean` each, give or take its square root."""
+    sizes = (16, 32, 64, 96, 160, 256) if target.capability == HOPPER else (16, 32, 64)
+    return min(sizes, key=lambda size: -(-(mean + 2 * mean**0.5) // size) * (DECODING + size))
+
+
+@cache
+def for_groups(target: Target, decoder: Decoder, tokens: int) -> Tiling:
+    """Experts have tiles enough to fill a card, so K is never split. Not yet tuned."""
+    if target.capability != HOPPER:
+        shape = Tiling(tokens, 8, repeats=2 if tokens == 64 else 1)
+    else:
+        shape = Tiling(tokens, 16 if tokens <= 64 else 8, share=2 if tokens > 128 else 1)
+    deep = [shape._replace(ring=ring) for ring in (4, 3, 2)]
+    return next((one for one in deep if memory(target, decoder, one)), shape)
+
+
 @cache
 def _fastest(target: Target, decoder: Decoder, m: int, rows: int) -> Tiling:
     def cost(one: Tiling) -> float:
