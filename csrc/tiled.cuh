@@ -73,9 +73,7 @@ struct Tile {
   Group group = routing[index / ACROSS];
 
   __device__ explicit Tile(const Operands& operands) : routing(operands.routing) {}
-  __device__ u32 expert() const { return group.expert; }
   __device__ int first_token(int) const { return group.first_token; }
-  __device__ int end() const { return group.end; }
 
   __device__ bool advance(int) {
     if (PARTS > 1) return false;
@@ -84,8 +82,6 @@ struct Tile {
   }
 #else
   __device__ explicit Tile(const Operands&) {}
-  __device__ u32 expert() const { return 0; }
-  __device__ int end() const { return 0; }
   __device__ int first_token(int m) const {
     return moved_inside(index / ACROSS * TOKENS, TOKENS, m);
   }

@@ -28,8 +28,7 @@ struct Tokens {
     for (int first = 0; first < TOKENS; first += AT_ONCE) {
       const int token = first + threadIdx.x % TEAM_THREADS / VECTORS;
       const int row = tile.first_token(arguments.m) + token;
-      const bool inside = row < (ROUTING ? tile.end() : arguments.m) &&
-                          (!RAGGED || byte < K * OPERAND_BYTES);
+      const bool inside = row < arguments.m && (!RAGGED || byte < K * OPERAND_BYTES);
       const u8* from = arguments.x + u64(row) * (K * OPERAND_BYTES) + byte;
       if (TOKENS % AT_ONCE == 0 || token < TOKENS)
         copy_async<16>(address_of(slot, token, vector), from, inside ? 16 : 0);

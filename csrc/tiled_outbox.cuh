@@ -7,18 +7,23 @@ struct Outbox {
   const Arguments& arguments;
   const Link& link;
   const u32 first_output;
-  const int first_token, group_end;
+  const int first_token;
+#if ROUTING
+  int end;
+#endif
   Epilogue epilogues[2 * REPEATS];
 
-  __device__ Outbox(const Operands& operands, u32 first_output, const Tile& tile)
+  __device__ Outbox(const Operands& operands, u32 first_output, int first_token, const Tile& tile)
       : arguments(operands.weights[0]), link(operands.link), first_output(first_output),
-        first_token(tile.first_token(arguments.m)), group_end(tile.end()) {
+        first_token(first_token) {
+#if ROUTING
+    end = tile.group.end;
+#endif
 #pragma unroll
     for (int strip = 0; strip < 2 * REPEATS; ++strip)
-      epilogues[strip] = Epilogue(arguments, min(output_of(strip), N - 1u), tile.expert());
+      epilogues[strip] =
+          Epilogue(arguments, ROW_OF(tile.group.expert, min(output_of(strip), N - 1u)));
   }
-
-  __device__ int end() const { return ROUTING ? group_end : arguments.m; }  // of its tokens
 
   __device__ u32 output_of(int strip) const {
     return first_output + output_in(8 * strip + threadIdx.x % 32 / 4);
@@ -36,11 +41,11 @@ struct Outbox {
       for (int i = 0; i < 2; ++i) {
         const int token = first_token + 8 * group + lane % 4 * 2 + i;
         const float token_scale =
-            INTEGER ? __ldg(arguments.token_scales + min(token, end() - 1)) : unit;
+            INTEGER ? __ldg(arguments.token_scales + min(token, END - 1)) : unit;
         values[i] =
             epilogues[2 * repeat + strip](sums.of[2 * strip + i], sums.of[2 + i], token_scale);
         const u32 output = output_of(2 * repeat + strip);
-        if (!TRANSPOSES && token < end() && output < N)
+        if (!TRANSPOSES && token < END && output < N)
           store_output(arguments.y, u64(token) * N + output, values[i]);
       }
       if (TRANSPOSES)
@@ -50,7 +55,7 @@ struct Outbox {
     // Now each quad has a token.
     const int token = first_token + 8 * group + lane / 4;
     const u32 output = first_output + (4 * repeat + lane % 4) * 2 * STRIPS;
-    if (!TRANSPOSES || token >= end() || output >= N) return;
+    if (!TRANSPOSES || token >= END || output >= N) return;
     u16* to = static_cast<u16*>(arguments.y) + u64(token) * N + output;
     if (RESIDUAL) {
       static_assert(!RESIDUAL || (TRANSPOSES && !GATED), "a residual is read as whole vectors");

@@ -12,14 +12,17 @@ struct Weights {
   // Where a word's codes are 16 bits, a load can pick out a thread's own, which saves a shift.
   static constexpr bool LOADS_OWN = INTEGER && BITS == 4;
 
-  u32 team, first_output, expert;
+  u32 team, first_output;
+#if ROUTING
+  u32 expert;
+#endif
   // What this thread copies next, and its places in the ring's first slot.
   const u8 *codes[WARP_ROWS * LANES / 32], *scales[SCALE_COPIES + !SCALE_COPIES];
   u32 codes_to, scales_to, codes_from, scales_from;
 
   // Beyond the matrix, any valid one.
   __device__ u32 weight_row(u32 row) const {
-    return expert * EXPERT_ROWS + min(first_output + output_in(row), N - 1u) * NEXT_ROW +
+    return ROW_OF(expert, min(first_output + output_in(row), N - 1u)) +
            (GATED && !PAIRED ? row / 8 % 2 * UP_ROW : 0);
   }
 
@@ -29,8 +32,10 @@ struct Weights {
 
   __device__ Weights(const Arguments& arguments, const Tile& tile, u32 warp)
       : team(warp / TEAM_WARPS % TEAMS),
-        first_output(tile.first_output() + warp % TEAM_WARPS * WARP_OUTPUTS),
-        expert(tile.expert()) {
+        first_output(tile.first_output() + warp % TEAM_WARPS * WARP_OUTPUTS) {
+#if ROUTING
+    expert = tile.group.expert;
+#endif
     const u32 lane = threadIdx.x % 32, chunk = chunk_in(0, team);
 #pragma unroll
     for (int i = 0; i < WARP_ROWS * LANES / 32; ++i)

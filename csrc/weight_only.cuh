@@ -16,9 +16,12 @@
 
 enum Activation { NONE, GELU, SWIGLU, GEGLU, CLAMPED };
 constexpr bool GATED = ACTIVATION == SWIGLU || ACTIVATION == GEGLU || ACTIVATION == CLAMPED;
-constexpr int EXPERT_ROWS = N * (1 + GATED);
-// From an output's row to the next output's, and to its own up row.
-constexpr int NEXT_ROW = ACTIVATION == CLAMPED ? 2 : 1, UP_ROW = ACTIVATION == CLAMPED ? 1 : N;
+constexpr int UP_ROW = ACTIVATION == CLAMPED ? 1 : N;  // how far it is from its gate row
+#if ROUTING
+#define ROW_OF(expert, output) (expert * N * (1 + GATED) + (output) * (1 + (ACTIVATION == CLAMPED)))
+#else
+#define ROW_OF(expert, output) output
+#endif
 #define PAIRED (GATED && WEIGHTS == 2)
 
 // A "run" is the columns that a thread loads at once: whole words of codes, and of decoded weights.
@@ -62,15 +65,14 @@ struct Epilogue {
   float scales[1 + PAIRED];
 
   __device__ Epilogue() {}
-  __device__ Epilogue(const Arguments& arguments, u32 output, u32 expert = 0)
+  __device__ Epilogue(const Arguments& arguments, u32 row)
       : scales{arguments.scale ? *arguments.scale : 1.f} {
 #pragma unroll
     for (int part = 0; part <= GATED; ++part) {
       const Arguments& own = (&arguments)[PAIRED * part];
       if (PAIRED && part) scales[part] = own.scale ? *own.scale : 1.f;
-      const u32 row = expert * EXPERT_ROWS + output * NEXT_ROW + !PAIRED * part * UP_ROW;
-      row_scales[part] = load_bits<SCALE_TYPE>(own.row_scales, row);
-      biases[part] = load_bits<BIAS_TYPE>(own.bias, row);
+      row_scales[part] = load_bits<SCALE_TYPE>(own.row_scales, row + !PAIRED * part * UP_ROW);
+      biases[part] = load_bits<BIAS_TYPE>(own.bias, row + !PAIRED * part * UP_ROW);
     }
   }
 

@@ -36,10 +36,11 @@ struct Stage {
 };
 
 // The row of weights behind row `index` of the block's strips. Beyond the matrix, any valid one.
-__device__ inline u32 weight_row(const Place<OUTPUTS>& place, u32 index) {
+__device__ inline u32 weight_row(const Place<OUTPUTS>& place, u32 index, u32 expert) {
   const u32 slot = GATED ? index / 16 * 8 + index % 8 : index;
   const u32 output = min(row_in_slot(place.block * OUTPUTS + slot), place.n() - 1u);
-  return GATED && !PAIRED && index % 16 >= 8 ? UP_ROW + output * NEXT_ROW : output * NEXT_ROW;
+  const u32 row = ROW_OF(expert, output);
+  return GATED && !PAIRED && index % 16 >= 8 ? UP_ROW + row : row;
 }
 
 __device__ inline void multiply(Sum (&sums)[TILES][PANELS][SPLIT][4], const Stage& stage) {
@@ -79,17 +80,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, IS_HELD ? 1024 / THREADS :
   const u32 index = ROUTING == MIXED ? blockIdx.y * TOP_K + warp / K_WARPS : blockIdx.y;
   const Group group = operands.routing[index];
   if (ROUTING != MIXED && group.is_empty()) return await_previous_kernel();
-  const int first_token = group.first_token, m = ROUTING == MIXED ? first_token + 1 : group.end;
+  const int first_token = group.first_token, end = ROUTING == MIXED ? first_token + 1 : group.end;
   const u32 expert = group.expert;
 #else
-  const int first_token = blockIdx.y * TOKENS, &m = arguments.m;
+  const int first_token = blockIdx.y * TOKENS;
   constexpr u32 expert = 0;
 #endif
 
   const u8 *codes[STRIPS], *scales[STRIPS], *x[PANELS];
 #pragma unroll
   for (int strip = 0; strip < STRIPS; ++strip) {
-    const u32 row = expert * EXPERT_ROWS + weight_row(place, 8 * strip + quad);
+    const u32 row = weight_row(place, 8 * strip + quad, expert);
     const Arguments& own = (&arguments)[PAIRED * strip % 2];
     codes[strip] = own.codes + u64(row) * ROW_BYTES + (TERNARY ? 0 : first_run * RUN_CODES * 4);
     scales[strip] =
@@ -97,7 +98,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, IS_HELD ? 1024 / THREADS :
   }
 #pragma unroll
   for (int panel = 0; panel < PANELS; ++panel) {
-    const int token = min(first_token + 8 * panel + int(quad % COLUMNS), m - 1) / FANOUT;
+    const int token = min(first_token + 8 * panel + int(quad % COLUMNS), END - 1) / FANOUT;
     x[panel] = arguments.x + u64(token) * (K * OPERAND_BYTES) +
                (first_run * VECTORS + quad / COLUMNS) * 16;
   }
@@ -121,7 +122,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, IS_HELD ? 1024 / THREADS :
 #endif
   };
   const auto load_tokens = [&](Stage& stage, int step) {
-    if (TABLE_BYTES && first_token + int(quad) >= m) return;  // it serves one token too
+    if (TABLE_BYTES && first_token + int(quad) >= END) return;  // it serves one token too
 #pragma unroll
     for (int panel = 0; panel < PANELS; ++panel)
 #pragma unroll
@@ -140,7 +141,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, IS_HELD ? 1024 / THREADS :
       if (!BESIDE) load_tokens(stages[step], step);
     }
   const int slot = threadIdx.x % OUTPUTS, output = row_in_slot(place.block * OUTPUTS + slot);
-  const Epilogue epilogue(arguments, min(output, place.n() - 1), expert);
+  const Epilogue epilogue(arguments, ROW_OF(expert, min(output, place.n() - 1)));
   if (TABLE_BYTES) __syncthreads();  // or ptxas would wait for the centroids before those loads
   const float unit = writer.write();
   if (BESIDE) await_previous_kernel();
@@ -150,14 +151,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, IS_HELD ? 1024 / THREADS :
     if (BESIDE && inside(step)) load_tokens(stages[step], step);
   if (TABLE_BYTES) __syncthreads();
   const auto load_residual = [&](int token) {
-    const int row = ROUTING == MIXED ? blockIdx.y : min(first_token + token, m - 1);
-    const u64 at = u64(row) * N + min(output, N - 1);
+    const u64 at = u64(min(first_token + token, arguments.m - 1)) * N + min(output, N - 1);
     return load_bits<OUT_TYPE>(link.residual, at);
   };
-  u32 residual = RESIDUAL ? load_residual(threadIdx.x / OUTPUTS) : 0;
 #if ROUTING == MIXED
+  const u32 residual =
+      RESIDUAL ? load_bits<OUT_TYPE>(link.residual, u64(blockIdx.y) * N + min(output, N - 1)) : 0;
   const float share = element<SHARE_TYPE>(load_bits<SHARE_TYPE>(operands.routing.shares, index));
   const float pair_scale = INTEGER ? arguments.token_scales[index] : unit;
+#else
+  u32 residual = RESIDUAL ? load_residual(threadIdx.x / OUTPUTS) : 0;
 #endif
 
   Sum sums[TILES][PANELS][SPLIT][4] = {};
@@ -223,7 +226,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, IS_HELD ? 1024 / THREADS :
 #else
   const int row = GATED ? slot / 8 * 16 + slot % 8 : slot;
   const bool stores = output < place.n() && threadIdx.x / OUTPUTS < THREADS / OUTPUTS;
-  const int tokens = stores ? min(TOKENS, m - first_token) : 0;
+  const int tokens = stores ? min(TOKENS, END - first_token) : 0;
 #pragma unroll 1
   for (int token = threadIdx.x / OUTPUTS; token < tokens; token += THREADS / OUTPUTS) {
     float token_scale = INTEGER ? arguments.token_scales[(first_token + token) / FANOUT] : unit;

@@ -28,6 +28,8 @@ struct Routing {
     return {expert < EXPERTS ? u32(expert) : 0, int(index), int(index) + (expert < EXPERTS)};
   }
 };
+#define END end  // of the tokens that a block serves
 #else
+#define END arguments.m
 constexpr int TOP_K = 1;
 #endif

@@ -40,7 +40,7 @@ __device__ inline void multiply(const Operands& operands, u32 warp) {
   if (TABLE_BYTES) sync_threads<32 * MULTIPLIERS>(1);
 
   for (bool goes_on = true; goes_on;) {
-    const Outbox outbox(operands, weights.first_output, tile);
+    const Outbox outbox(operands, weights.first_output, tile.first_token(arguments.m), tile);
     Sum sums[REPEATS][TOKENS / 2] = {};
     Scales scales[2 * REPEATS];
 #pragma unroll UNROLLED

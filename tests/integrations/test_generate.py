@@ -22,17 +22,23 @@ pytestmark = pytest.mark.filterwarnings("error::narrowlab.ops.dispatch.FallbackW
 SIZES = {"vocab_size": 300, "hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
 SOME_SLIDE = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 96}
 FAMILIES = {
     "Llama": {"attention_bias": True, "mlp_bias": True},
     "Mistral": {"sliding_window": 14},
     "Qwen2": SOME_SLIDE | {"tie_word_embeddings": True},
     "Qwen3": SOME_SLIDE | {"head_dim": 128},
+    "Mixtral": {"sliding_window": 14, "num_local_experts": 4},
+    "Qwen3Moe": EXPERTS | {"mlp_only_layers": [0]},
 }
 MIXED = {"*q_proj": "w8a16", "*up_proj": "int4g64", "*o_proj": "convrot8", "*_proj": "w4a16"}
 ALL = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
 
 
 def build(device, family="Llama", dtype=None, **options):
+    if device != "cpu" and family in ("Mixtral", "Qwen3Moe"):
+        # All the experts, since a choice that 16 bits flip would swamp every other error.
+        options["num_experts_per_tok"] = 4 if family == "Mixtral" else 8
     config = getattr(transformers, f"{family}Config")(
         **SIZES | FAMILIES[family] | options, eos_token_id=None, pad_token_id=0
     )
@@ -90,6 +96,15 @@ def test_any_format_before_or_after_fusing(format, device):
     for model in plain, fused:
         nl.quantize(model, format, embeddings=format == "w8a16")
     assert_logits_agree(plain, fused, prompt(device))
+
+
+@pytest.mark.parametrize("format", ["w4a16", "int4g128", {"gate_up_proj": "w8a16"}], ids=str)
+@pytest.mark.parametrize("family", ["Mixtral", "Qwen3Moe"])
+def test_quantized_experts(family, format, device):
+    plain, fused = pair(device, family, norm_topk_prob=True)
+    for model in plain, fused:
+        nl.quantize(model, format)
+    assert_logits_agree(plain, fused, prompt(device, (0, 3)))
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
 import pytest
 import transformers
 
+from experts_support import mixture_model
 from hub_support import gpt2, llama
 from narrowlab import cells
 from narrowlab.bench import ParameterError
@@ -54,6 +55,22 @@ def test_every_contender_passes_its_check_on_a_gpu(tmp_path):
     assert set(rows.status) == {"ok"} and "torchao int4" in set(rows.contender), set(rows.reason)
 
 
+@pytest.mark.parametrize("family", ["Mixtral", "Qwen3Moe"])
+def test_a_step_reads_only_the_experts_that_it_chooses(family, tmp_path):
+    model = mixture_model(family, num_hidden_layers=1, architectures=[f"{family}ForCausalLM"])
+    model.config.save_pretrained(tmp_path)
+    given = SMALL | {"model": tmp_path, "batch": 1, "context": 9, "formats": "w4a16 codebook4"}
+    parameters = Parameters.resolve(**given, device="cpu", isolate=False, out=tmp_path / "run")
+    result = cells.execute("decode", "experiment", {})["run"](parameters).result
+    left = {row.contender for row in result.rows if row.status != "ok"}
+    assert left == {"codebook4", "codebook4 fused", "torchao int4"}
+    (row,) = result.select("fp32 fused", {"batch": 1, "context": 9}, {"pass": "generate"})
+    count, inner = (4, 128) if family == "Mixtral" else (8, 96)
+    others = 128 * (384 + count + 2 + 64) + 128 * (family == "Qwen3Moe")
+    assert row.metrics["step_bytes"] == 4 * (2 * 3 * 128 * inner + others + 11 * 2 * 64)
+    assert {"norm+router", "experts"} < set(row.series)
+
+
 def test_a_step_that_forgets_its_position_is_wrong(folder, tmp_path, monkeypatch):
     turns_at = session.turns_at
     monkeypatch.setattr(
@@ -69,6 +86,7 @@ def test_a_step_that_forgets_its_position_is_wrong(folder, tmp_path, monkeypatch
     ("given", "message"),
     [
         ({"model": "llama-3.1-8b", "weights": "pretrained"}, "weights: Llama-3.1-8B is only sizes"),
+        ({"model": "qwen3-30b-a3b", "weights": "pretrained"}, "weights: Qwen3-30B-A3B is only"),
         ({"new_tokens": 1}, "new_tokens: "),
         ({"batch": "1, 4000000000"}, "batch: the run needs about"),
         ({"context": 4 * 10**9}, "context: the run needs about"),

@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn import functional
 
 from narrowlab.formats.weight_only import WeightOnly, packed
 from narrowlab.nn.linear import QuantLinear
@@ -15,7 +16,7 @@ from narrowlab.runtime.target import target_of
 
 def project(
     x: Tensor,
-    *layers: nn.Module,
+    *layers: nn.Module | Tensor,  # or a weight alone
     norm: tuple[Tensor, float] | None = None,  # an RMSNorm's gains and eps
     is_gated: bool = False,
     residual: Tensor | None = None,
@@ -33,13 +34,15 @@ def project(
             return projection.project.run((x, bare, around, impl))
     if gains is not None:
         x = adaln(x, norm="rms", weight=gains, eps=eps)
-    results = [layer(x) for layer in layers]
+    results = [functional.linear(x, one) if isinstance(one, Tensor) else one(x) for one in layers]
     if is_gated:
         results = [swiglu(*results)]
     return results if residual is None else [results[0].add_(residual)]
 
 
-def _operands(layer: nn.Module) -> tuple[Any, Tensor | None] | None:
+def _operands(layer: nn.Module | Tensor) -> tuple[Any, Tensor | None] | None:
+    if isinstance(layer, Tensor):
+        return layer, None
     if type(layer) is QuantLinear and type(layer.format) is WeightOnly:
         return packed(layer.tensors), layer.bias
     return (layer.weight, layer.bias) if type(layer) is nn.Linear else None

@@ -5,7 +5,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from itertools import cycle
 from typing import Any
 
 import torch
@@ -13,17 +12,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from narrowlab.bench.error import kl_nats
-from narrowlab.bench.generation.source import cache_bytes
+from narrowlab.bench.generation.source import cache_bytes, mixtures
 from narrowlab.bench.pipelines.variants import twin
 from narrowlab.bench.timing import Clocks
 from narrowlab.integrations.fusion.language import layers, session
+from narrowlab.nn import mixture
 from narrowlab.nn.linear import QuantLinear
-from narrowlab.nn.projection import project
+from narrowlab.nn.stacks import Stacked
 from narrowlab.nn.storage import resident_bytes
 from narrowlab.ops.attention import step
+from narrowlab.ops.dispatch import trace
 from narrowlab.runtime.device import synchronize
-
-PARTS = ("norm+QKV", "attention", "output", "norm+gate+up", "down")  # of a layer
 
 
 def wall_us(generate: Callable[..., Tensor], prompt: Tensor, count: int) -> float:
@@ -57,8 +56,11 @@ def one_pass_logits(model: Any, tokens: Tensor, count: int, in_fp32: bool = Fals
     if in_fp32:
         originals, model, x = list(model.modules()), twin(model), x.float()
         for layer, original in zip(model.modules(), originals, strict=True):
-            if isinstance(layer, nn.Linear):
+            if isinstance(layer, nn.Linear) and not isinstance(layer, Stacked):
                 vars(layer)["forward"] = partial(_widened, original)
+        for block in mixtures(model):
+            block.gate.weight = nn.Parameter(block.gate.weight.float(), requires_grad=False)
+            vars(block.experts)["forward"] = partial(_mixed, twin(block.experts))
     return model(inputs_embeds=x, logits_to_keep=count, use_cache=False).logits[0].float()
 
 
@@ -72,14 +74,25 @@ def _widened(layer: nn.Linear, x: Tensor) -> Tensor:
     return functional.linear(x, weight, None if layer.bias is None else layer.bias.float())
 
 
+def _mixed(experts: nn.Module, *call: Tensor) -> Tensor:
+    with trace(reference_only=True):
+        return mixture.mix(experts, *call)
+
+
 def agreement(logits: Tensor, dense: Tensor) -> dict[str, float]:
     same = logits.argmax(1) == dense.argmax(1)
     return {"kl_nats": kl_nats(logits, dense), "same_token": float(same.float().mean())}
 
 
 def step_bytes(model: Any, batch: int, length: float) -> float:
-    """What a step must read: all the weights but the embedding's, and what attention sees."""
-    weights = resident_bytes(model.model.layers) + resident_bytes(model.lm_head)
+    """What a step must read: all the weights but the embedding's, and what attention sees.
+
+    Of the experts, it is as many as the batch would choose at random.
+    """
+    weights: float = resident_bytes(model.model.layers) + resident_bytes(model.lm_head)
+    for block in mixtures(model):
+        idle = (1 - block.gate.top_k / block.gate.num_experts) ** batch
+        weights -= idle * resident_bytes(block.experts)
     config = model.config
     window = getattr(config, "sliding_window", None) or length
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
@@ -94,16 +107,13 @@ def parts_us(model: Any) -> dict[str, list[float]]:
     """
     held, calls = session.idle[model], defaultdict[str, list[Any]](list)
     held.extent[1].clamp_(max=held.capacity - 1)
-    names = cycle(PARTS)
 
-    def recorded(function: Callable[..., Any], *given: Any, **named: Any) -> Any:
-        name = "head" if given[1] is model.lm_head else next(names)
+    def recorded(name: str, function: Callable[..., Any], *given: Any, **named: Any) -> Any:
         calls[name].append(partial(function, *given, **named))
         return calls[name][-1]()
 
-    attend = partial(recorded, lambda *given: step.attend.run(given))
     x, turns = model.model.embed_tokens(held.tokens), layers.turns_at(model, held.positions)
-    layers.next_logits(model, x, turns, held.pasts, attend, partial(recorded, project))
+    layers.next_logits(model, x, turns, held.pasts, lambda *given: step.attend.run(given), recorded)
     clocks, times = Clocks(x.device), {}
     for name, alike in calls.items():
         clock = clocks.make(clocks.kinds(x.device)[0], alike)

@@ -10,7 +10,7 @@ from narrowlab.bench.models.skeleton import name_of
 from narrowlab.bench.parameters import Flag, ParameterError, parsing
 from narrowlab.bench.parameters.fields import Count, Sizes
 
-LLAMA = "Llama-3.1-8B"  # whose sizes are built in
+LLAMA, QWEN = "Llama-3.1-8B", "Qwen3-30B-A3B"  # whose sizes are built in
 
 
 class Parameters(parameters.WithFormats):
@@ -48,10 +48,10 @@ class Parameters(parameters.WithFormats):
     @classmethod
     def resolve(cls, **given: Any) -> Self:
         self = super().resolve(**given)
-        if self.model.lower() == LLAMA.lower():
+        if name := {one.lower(): one for one in (LLAMA, QWEN)}.get(self.model.lower()):
             if given.get("weights") and self.weights != "random":
-                raise ParameterError(f"weights: {LLAMA} is only sizes; give a Hub id or a folder")
-            self.model, self.weights = LLAMA, "random"
+                raise ParameterError(f"weights: {name} is only sizes; give a Hub id or a folder")
+            self.model, self.weights = name, "random"
         return self
 
     @property

@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from narrowlab.bench.generation.parameters import LLAMA, Parameters
+from narrowlab.bench.generation.parameters import LLAMA, QWEN, Parameters
 from narrowlab.bench.models import texts
 from narrowlab.bench.models.skeleton import explained, folder_of, skeleton_of
 from narrowlab.bench.parameters import ParameterError
@@ -17,8 +17,11 @@ from narrowlab.bench.runner import Skipped
 from narrowlab.convert.planning import declared_bytes
 from narrowlab.convert.quantize import quantize
 from narrowlab.formats.libraries import is_library_weight
+from narrowlab.formats.registry import resolve
 from narrowlab.integrations.fusion import fusable_blocks, fuse
 from narrowlab.nn.dense import is_linear, shape_of
+from narrowlab.nn.mixture import why_not_stacked
+from narrowlab.nn.stacks import named_layers
 from narrowlab.nn.storage import resident_bytes
 
 TORCHAO = "torchao int4"
@@ -40,6 +43,21 @@ LLAMA_SIZES = {
         "original_max_position_embeddings": 8192,
     },
 }
+QWEN_SIZES = {
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+}
+BUILT_IN = {LLAMA: ("llama", LLAMA_SIZES), QWEN: ("qwen3_moe", QWEN_SIZES)}
 
 
 @dataclass
@@ -53,14 +71,15 @@ class Source:
     @classmethod
     def find(cls, parameters: Parameters) -> "Source":
         name, dtype = parameters.model, parameters.torch_dtype
-        skeleton: Any = None if name == LLAMA else skeleton_of(name, dtype)
+        skeleton: Any = None if name in BUILT_IN else skeleton_of(name, dtype)
         if skeleton is None:
+            kind, sizes = BUILT_IN[name]
             with torch.device("meta"):
-                skeleton = _random(transformers.LlamaConfig(**LLAMA_SIZES), dtype)
+                skeleton = _random(transformers.AutoConfig.for_model(kind, **sizes), dtype)
         if "" not in fusable_blocks(skeleton):
             raise ParameterError(
                 f"model: {name} is a {type(skeleton).__name__} that nl.fuse cannot take; "
-                "it knows Llama, Mistral, Qwen2 and Qwen3"
+                "it knows Llama, Mistral, Mixtral, Qwen2, Qwen3 and Qwen3-MoE"
             )
         _check_fit(skeleton, parameters)
         if parameters.weights == "random":
@@ -92,7 +111,12 @@ class Source:
 
 
 def converted(dense: Any, format: Any) -> nn.Module:
-    """A twin with all its linear layers but the head in `format`."""
+    """A twin with its experts, and all its linear layers but the head, in `format`."""
+    if format and mixtures(dense):
+        if format == TORCHAO:
+            raise Skipped("torchao's int4 would leave the experts dense")
+        if reason := why_not_stacked(resolve(format)):
+            raise Skipped(reason)
     if format != TORCHAO:
         return quantize(twin(dense), format, exclude="lm_head") if format else dense
     if dense.device.type != "cuda" or dense.dtype != torch.bfloat16:
@@ -105,6 +129,11 @@ def converted(dense: Any, format: Any) -> nn.Module:
     if not any(map(is_library_weight, model.parameters())):
         raise Skipped("torchao left every layer unchanged")
     return model
+
+
+def mixtures(model: Any) -> list[Any]:
+    """The blocks that have a router and experts."""
+    return [layer.mlp for layer in model.model.layers if hasattr(layer.mlp, "experts")]
 
 
 def fused(model: nn.Module) -> nn.Module:
@@ -129,7 +158,7 @@ def _random(config: Any, dtype: torch.dtype) -> Any:
 
 def _check_fit(skeleton: Any, parameters: Parameters) -> None:
     """All the contenders are resident at once, so that they can take turns."""
-    shapes = [shape_of(one) for one in skeleton.model.modules() if is_linear(one)]
+    shapes = [shape_of(one) for _, one in named_layers(skeleton.model) if is_linear(one)]
     dense, memory = resident_bytes(skeleton), parameters.capacity.memory_bytes
     sizes = (declared_bytes(one, shape) or 0 for one in parameters.formats for shape in shapes)
     if (weights := dense + sum(sizes)) > memory:

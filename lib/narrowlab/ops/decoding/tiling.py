@@ -78,7 +78,8 @@ def for_groups(target: Target, decoder: Decoder, tokens: int) -> Tiling:
     if target.capability != HOPPER:
         shape = Tiling(tokens, 8, repeats=2 if tokens == 64 else 1)
     else:
-        shape = Tiling(tokens, 16 if tokens <= 64 else 8, share=2 if tokens > 128 else 1)
+        warps = 16 if tokens <= 64 and decoder.bits == 4 else 8
+        shape = Tiling(tokens, warps, share=2 if tokens > 128 else 1)
     deep = [shape._replace(ring=ring) for ring in (4, 3, 2)]
     return next((one for one in deep if memory(target, decoder, one)), shape)
 

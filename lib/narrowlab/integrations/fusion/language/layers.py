@@ -1,4 +1,7 @@
-"""A language model's arithmetic. For a few tokens on a GPU, a layer is five launches."""
+"""A language model's arithmetic. For a few tokens on a GPU, a layer is five launches.
+
+With experts it is eight.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,9 +11,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from narrowlab.integrations.attention import rerouted
+from narrowlab.nn import mixture
+from narrowlab.nn.experts import QuantExperts
 from narrowlab.nn.projection import project
+from narrowlab.ops import experts
 from narrowlab.ops.attention.step import Heads, Past
 from narrowlab.ops.elementwise.rope import norm_rope
+from narrowlab.ops.quantize.public import adaln
 
 # Given a layer's q, k and v as (B, S, heads, D), then the turns, its `Past` and its `Heads`.
 Attend = Callable[..., Tensor]
@@ -22,25 +29,47 @@ def next_logits(
     turns: Tensor,
     pasts: list[Past],
     attend: Attend,
-    project: Callable[..., list[Tensor]] = project,
+    run: Callable[..., Any] = lambda _, part, *given, **named: part(*given, **named),
 ) -> Tensor:
     """(B, vocabulary), after the last of the (B, S, width) embedded tokens `x`.
 
-    A benchmark passes its own `project`, to time the calls one by one.
+    A benchmark passes its own `run`, to time the named parts one by one.
     """
     batch, count, _ = x.shape
     x = x.flatten(0, 1)
     for layer, past in zip(model.model.layers, pasts, strict=False):
         own, mlp = layer.self_attn, layer.mlp
-        qkv = project(x, own.q_proj, own.k_proj, own.v_proj, norm=_norm(layer.input_layernorm))
+        norm = _norm(layer.input_layernorm)
+        qkv = run("norm+QKV", project, x, own.q_proj, own.k_proj, own.v_proj, norm=norm)
         qkv = [part.view(batch, count, -1, own.head_dim) for part in qkv]
         with rerouted(own):
-            mixed = attend(*qkv, turns, past, model.heads(own))
-        (x,) = project(mixed.reshape(batch * count, -1), own.o_proj, residual=x)
+            mixed = run("attention", attend, *qkv, turns, past, model.heads(own))
+        (x,) = run("output", project, mixed.reshape(batch * count, -1), own.o_proj, residual=x)
         norm = _norm(layer.post_attention_layernorm)
-        (hidden,) = project(x, mlp.gate_proj, mlp.up_proj, norm=norm, is_gated=True)
-        (x,) = project(hidden, mlp.down_proj, residual=x)
-    return project(x[count - 1 :: count], model.lm_head, norm=_norm(model.model.norm))[0]
+        if "experts" in mlp._modules:
+            routed = run("norm+router", _route, x, norm, mlp.gate)
+            x = run("experts", _mix, mlp.experts, *routed, x, count > 1)
+        else:
+            both = mlp.gate_proj, mlp.up_proj
+            (hidden,) = run("norm+gate+up", project, x, *both, norm=norm, is_gated=True)
+            (x,) = run("down", project, hidden, mlp.down_proj, residual=x)
+    last = x[count - 1 :: count]
+    return run("head", project, last, model.lm_head, norm=_norm(model.model.norm))[0]
+
+
+def _route(x: Tensor, norm: tuple[Tensor, float], router: Any) -> list[Tensor]:
+    """The normed tokens, their experts, and those experts' shares."""
+    x = adaln(x, norm="rms", weight=norm[0], eps=norm[1])
+    (logits,) = project(x, router.weight)
+    return [x, *experts.choose(logits, router.top_k, bool(getattr(router, "norm_topk_prob", True)))]
+
+
+def _mix(
+    module: Any, x: Tensor, chosen: Tensor, shares: Tensor, residual: Tensor, is_prompt: bool
+) -> Tensor:
+    if is_prompt and not isinstance(module, QuantExperts):  # transformers' is faster there
+        return module(x, chosen, shares.to(x.dtype)).add_(residual)
+    return mixture.mix(module, x, chosen, shares, residual)
 
 
 def turns_at(model: Any, positions: Tensor) -> Tensor:

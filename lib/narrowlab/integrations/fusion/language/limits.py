@@ -11,7 +11,9 @@ from narrowlab.nn.linear import QuantLinear
 from narrowlab.runtime.device import autocast_dtype
 
 PARTS = ("ForCausalLM", "Model", "DecoderLayer", "Attention", "MLP", "RMSNorm", "RotaryEmbedding")
-PLAIN = ("Linear", "Embedding", "QuantEmbedding", "ModuleList", "SiLU", "SiLUActivation")
+MIXTURE = ("SparseMoeBlock", "TopKRouter", "Experts")
+PLAIN = ("Linear", "Embedding", "ModuleList", "SiLU", "SiLUActivation")
+OWN = ("QuantEmbedding", "QuantExperts")
 ATTENTIONS = ("eager", "sdpa", "flash_attention", "flex_attention", "kernels-community/")
 FORMATS = {type(format) for format in OURS}  # a graph can hold their steps
 CACHES = ("cache", "past_key_values")  # as transformers has called it
@@ -23,7 +25,7 @@ def why_not_model(model: Any, family: str) -> str | None:
     """A graph replays kernels, and no Python: so every module must be one whose work is known."""
     if not (attention := model.config._attn_implementation).startswith(ATTENTIONS):
         return f"its attention is {attention}"
-    known = {*PLAIN, *(family + part for part in PARTS)}
+    known = {*PLAIN, *OWN, *(family + part for part in (*PARTS, *MIXTURE))}
     devices = set()
     for module in modules_in(model):
         kind = type(module)
@@ -64,7 +66,8 @@ def why_not_call(
         return "use_cache is off" if cache is None else "cache_implementation is set"
     if input_ids.device != model.device:
         return f"the tokens are on {input_ids.device}, and the model is on {model.device}"
-    if autocast_dtype(input_ids) or (model.training and model.config.attention_dropout):
+    is_noisy = model.config.attention_dropout or getattr(model.config, "router_jitter_noise", 0)
+    if autocast_dtype(input_ids) or (model.training and is_noisy):
         return "autocast or dropout is on"
     if attention_mask is not None:
         seen = attention_mask.bool()

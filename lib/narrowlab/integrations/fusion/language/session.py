@@ -15,6 +15,7 @@ from narrowlab.ops.attention.step import Past
 
 AHEAD = 1024  # new tokens that have room at first, since a call's limit is often far away
 ROUND = 256  # a capacity is a multiple of this, so that calls of about one length share a graph
+FACTS = "format", "variance_epsilon", "attention_scaling", "top_k", "norm_topk_prob"
 
 
 class Session:
@@ -117,8 +118,7 @@ def session_for(model: Any, prompt: Tensor, new: int) -> Iterator[Session]:
 def _basis(model: Any) -> Iterator[Any]:
     """All that a graph has built in. The values at these addresses may change."""
     for module in modules_in(model):
-        facts = vars(module)
-        yield facts.get("format"), facts.get("variance_epsilon"), facts.get("attention_scaling")
+        yield tuple(map(vars(module).get, FACTS))
         for one in (*module._parameters.values(), *module._buffers.values()):
             yield one is not None and (one.data_ptr(), one.dtype, one.shape)
     yield from (model.heads(layer.self_attn)[:2] for layer in model.model.layers)
