@@ -10,14 +10,16 @@ from narrowlab.views.report import draw
 def test_the_full_study_has_sixty_blocks_and_sweeps_three_layers():
     parameters = ffn.Parameters.resolve(preset="full", device="cpu")
     cases = ffn.cases_of(parameters)
-    assert sum(case["op"] != "linear" for case in cases) == 60
-    swept = {(case["K"], case["N"]) for case in cases if case["M"] == 4096}
+    assert sum(case["op"] not in ("linear", "experts") for case in cases) == 60
+    swept = {(case["K"], case["N"]) for case in cases if case["M"] == 4096 and "H" not in case}
     assert swept == {(4096, 14336), (14336, 4096), (4096, 4096)}
 
 
 @pytest.mark.parametrize(
     ("given", "message"),
     [
+        ({"experts": "8x16x256x128"}, "experts: .* how many of them a token takes"),
+        ({"shapes": "experts", "experts": "1000000, 8, 4k, 4k"}, "experts: the run needs about"),
         ({"bits": 3}, "bits: 3 is unknown|bits: '3' is unknown"),
         ({"activations": "swilgu"}, "did you mean 'swiglu'"),
         ({"shapes": "100x64"}, "nearest valid value is 96"),
@@ -113,6 +115,18 @@ def test_the_sweep_says_where_each_format_pays_by_its_mean_over_the_layers():
     }
     leads = {row[0]: row[1:] for row in report["peers"].parts[0].rows}
     assert list(leads["w4a16"]) == pytest.approx([1.5, 2, 1.01, 1, 1.8])
+
+
+def test_experts_are_timed_beside_transformers_own_for_both_routings(tmp_path):
+    options = {"device": "cpu", "shapes": "experts", "experts": "16×2×128×64", "M": 8, "bits": 4}
+    options |= {"cache": "warm", "iterations": 1, "isolate": False, "out": tmp_path}
+    report = ffn.run(ffn.Parameters.resolve(**options))
+    rows = report.frame()
+    assert set(rows.status) == {"ok"} and "evenly routed experts run" in report.finding
+    assert set(rows.contender) >= {"bf16", "w4a16", "int4g128", "convrot8"}
+    read = rows[rows.contender == "bf16"].groupby("routing").bytes_read.first() / (6 * 128 * 64)
+    assert 2 <= read["skewed"] < read["even"] <= 16
+    assert len(report["experts"].parts[1].rows) == 8
 
 
 def test_strict_fails_after_the_report_is_written(tmp_path):
