@@ -22,9 +22,14 @@ struct Routing {
   const void* shares;  // of SHARE_TYPE
   u32 count;           // of the groups
 
+  // Past L1: before a kernel has waited, that may still hold an earlier call's routing.
   __device__ Group operator[](u32 index) const {
-    if (ROUTING == SORTED) return index < count ? groups[index] : Group{};
-    const u64 expert = chosen[index];
+    if (ROUTING == SORTED) {
+      if (index >= count) return {};
+      const int4 all = __ldcg(reinterpret_cast<const int4*>(groups + index));
+      return {u32(all.x), all.y, all.z};
+    }
+    const u64 expert = __ldcg(chosen + index);
     return {expert < EXPERTS ? u32(expert) : 0, int(index), int(index) + (expert < EXPERTS)};
   }
 };

@@ -2,7 +2,10 @@
 
 import copy
 import json
+import os
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -13,7 +16,7 @@ import narrowlab as nl
 from experts_support import FAMILIES, FORMATS, experts_of, mixture_model, routing
 from narrowlab.integrations.transformers import NarrowlabConfig
 from narrowlab.nn.storage import resident_bytes
-from support import error, quantized, same_state, tokens
+from support import ROOT, error, quantized, same_state, tokens
 
 IDS = torch.randint(64, (4, 24), generator=torch.Generator().manual_seed(1))
 UP, DOWN = (f"model.layers.0.mlp.experts.{key}" for key in ("gate_up_proj", "down_proj"))
@@ -151,13 +154,33 @@ def test_from_pretrained_quantizes_as_it_reads_and_reloads(family, exclude, tmp_
     assert error(logits(again.dequantize()), logits(dense)) < 1e-4
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@each_family
+def test_the_peak_of_loading_is_the_quantized_size_and_three_dense_stacks(family, tmp_path):
+    sizes = {"hidden_size": 512, "intermediate_size": 256, "moe_intermediate_size": 256}
+    sizes |= {"num_experts" if family == "Qwen3Moe" else "num_local_experts": 32}
+    mixture_model(family).save_pretrained(tmp_path / "small")
+    large = mixture_model(family, torch.bfloat16, **sizes, num_hidden_layers=8)
+    large.save_pretrained(tmp_path / "large")
+    script = ROOT / "tests" / "integrations" / "peak_of_loading.py"
+    command = [sys.executable, script, "w4a16,convrot8", tmp_path / "small", tmp_path / "large"]
+    returning = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}  # freed memory leaves at once
+    lines = subprocess.check_output(command, env=returning, text=True).splitlines()
+    print(*lines, sep="\n")
+    assert len(lines) == 2
+    for _, _, peak, size in map(str.split, lines):
+        assert 0.9 * int(size) < int(peak) < int(size) + 3 * large.get_parameter(UP).nbytes
+
+
 @pytest.mark.parametrize(
     ("family", "format"), [("Mixtral", "int4g32"), ("Qwen3Moe", "w4a16"), ("GptOss", "w4a16")]
 )
 def test_calibration_beats_rounding_to_nearest(family, format):
-    dense = mixture_model(family, num_hidden_layers=1)
-    nearest = nl.quantize(copy.deepcopy(dense), format, "experts")
-    ours = nl.quantize(copy.deepcopy(dense), format, "experts", calibration=IDS.split(2))
+    """One family has all its layers calibrated, and the others only their experts."""
+    dense, wanted = mixture_model(family), None if family == "Mixtral" else "experts"
+    nearest = nl.quantize(copy.deepcopy(dense), format, wanted)
+    ours = nl.quantize(copy.deepcopy(dense), format, wanted, calibration=IDS.split(2))
     assert error(logits(ours), logits(dense)) < 0.7 * error(logits(nearest), logits(dense))
 
 
@@ -189,6 +212,40 @@ def test_the_life_cycle_keeps_codes_and_scales(family, device):
     assert torch.equal(other.down_proj.decode(), ours.down_proj.decode())
     with torch.inference_mode(), torch.autocast(device.type, torch.bfloat16):
         assert error(y := ours(*call), expected) < 0.02 and y.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("format", ["w4a16", "convrot8"])
+def test_any_number_layout_and_size_of_tokens(format, device):
+    ours = quantized(dense := experts_of("Qwen3Moe", device, torch.float16), format)
+    for m in (0, 1, 17, 33):
+        x, chosen, shares = call_of(dense, m, device, torch.float16)
+        x[2:3] = 0
+        y = ours(x, chosen, shares)
+        assert y.shape == x.shape and not y[2:3].any()
+        apart = [torch.stack([one, one], -1)[..., 1] for one in (x, chosen.int(), shares)]
+        assert torch.equal(ours(*apart), y)
+    for size in (0.02, 30):
+        call = size * x, chosen, shares
+        assert error(ours(*call), copy.deepcopy(dense).float()(call[0].float(), *call[1:])) < 0.2
+
+
+def test_a_wrong_call_is_refused_before_a_kernel_sees_it():
+    ours = quantized(experts_of("GptOss"), "w8a16")
+    x, chosen, shares = call_of(ours)
+    for call, name in [
+        ((x[:, :-8], chosen, shares), "input"),
+        ((x, chosen[1:], shares), "input"),
+        ((x, chosen.float(), shares), "top_k_index"),
+        ((x, chosen[:, 0], shares[:, 0]), "top_k_index"),
+        ((x, chosen, shares[:, :1]), "top_k_weights"),
+    ]:
+        with pytest.raises(ValueError, match=f"{name} must"):
+            ours(*call)
+    with pytest.warns(UserWarning, match="frozen"):
+        assert not ours.requires_grad_()(x, chosen, shares).requires_grad
+    ours.down_proj_bias = nn.Parameter(ours.down_proj_bias[1:], requires_grad=False)
+    with pytest.raises(ValueError, match="bias must"), torch.no_grad():
+        ours(x, chosen, shares)
 
 
 def test_offloading_fetches_the_stacks():

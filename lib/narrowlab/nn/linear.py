@@ -173,7 +173,8 @@ class QuantStack(Stacked, QuantLinear):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *rest: Any) -> None:
         super()._save_to_state_dict(destination, prefix, *rest)
-        destination[prefix.removesuffix(".")] = destination.pop(prefix + "weight")
+        if prefix:  # the placeholder takes the name of the dense stack
+            destination[prefix.removesuffix(".")] = destination.pop(prefix + "weight")
 
 
 class Filters(QuantLinear):

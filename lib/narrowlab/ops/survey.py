@@ -36,7 +36,7 @@ def examples(x: torch.Tensor) -> dict[str, tuple[Op, *tuple[Any, ...]]]:
     gated = projection.Around(x[0], 1e-5, "swiglu")
     qkv = *x[:, :192].reshape(3, 1, 2, -1, 64)[..., :100, :], None, 0.125, "fp8"
     tiles = Quantized(*[one.contiguous() for one in quantize.reference(*qkv)])
-    chosen, shares = (one.contiguous() for one in experts.reference.choose(x[:4, :4], 2, True))
+    chosen = torch.arange(8, device=x.device).view(4, 2) % 3
     up, down = weight_only.quantize(x[:256], 4), weight_only.quantize(x[:, :32].repeat(4, 1), 4)
     mixture = experts.Mixture(4, experts.Stack(up), experts.Stack(down), experts.Gate("swiglu"))
     return {
@@ -64,7 +64,7 @@ def examples(x: torch.Tensor) -> dict[str, tuple[Op, *tuple[Any, ...]]]:
         "norm and RoPE": (rope.op, heads, x[0, :32], turns, 1e-5),
         "joined projections": (projection.op, few, [(w4, None)] * 2, gated),
         "choice of experts": (experts.choose, x[:, :128], 8, True),
-        "experts": (experts.mix, few, chosen, shares, mixture, None),
+        "experts": (experts.mix, few, chosen, few[:, :2].contiguous(), mixture, None),
         "attention step": (step.op, *token, past, step.Heads(0.125)),
         "attention's quantizer": (quantize, *qkv),
         "8-bit attention": (attend, tiles, 100, False, dtype),

@@ -2,6 +2,7 @@
 
 `streamed` serves a few tokens and `tiled` the rest. The ops `weight_only`, `codebook` and
 `scaled_gemm` each describe their arguments as a `Product`, and offer both as implementations.
+With a `Routing`, `experts` does so for a stack of weights.
 """
 
 from collections.abc import Callable

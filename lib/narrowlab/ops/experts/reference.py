@@ -80,7 +80,7 @@ def product(x: Tensor, stack: Stack) -> Tensor:
 
 def routes(chosen: Tensor, count: int) -> Iterator[tuple[int, Any]]:
     """The experts that have tokens, each with their rows. A graph cannot ask, and takes all."""
-    if chosen.is_cuda and torch.cuda.is_current_stream_capturing():
+    if chosen.is_meta or (chosen.is_cuda and torch.cuda.is_current_stream_capturing()):
         yield from ((expert, slice(None)) for expert in range(count))
     else:
         for expert in sorted({*chosen.flatten().tolist()} & {*range(count)}):

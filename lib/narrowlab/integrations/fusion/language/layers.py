@@ -67,7 +67,7 @@ def _route(x: Tensor, norm: tuple[Tensor, float], router: Any) -> list[Tensor]:
 def _mix(
     module: Any, x: Tensor, chosen: Tensor, shares: Tensor, residual: Tensor, is_prompt: bool
 ) -> Tensor:
-    if is_prompt and not isinstance(module, QuantExperts):  # transformers' is faster there
+    if is_prompt and not isinstance(module, QuantExperts):  # our tiles take only narrow weights
         return module(x, chosen, shares.to(x.dtype)).add_(residual)
     return mixture.mix(module, x, chosen, shares, residual)
 
