@@ -1,5 +1,5 @@
-// What the kernels for a mixture of experts share. Each token has chosen TOP_K of the EXPERTS, and a
-// token with one of its choices is a "pair". An index that is no expert's adds nothing.
+// What the kernels for a mixture of experts share. Each token has chosen TOP_K of the EXPERTS, and
+// a token with one of its choices is a "pair". An index that is no expert's adds nothing.
 //
 // All of them are links of a chain (weight_only_chain.cuh).
 #pragma once

@@ -1,8 +1,8 @@
 // What a product takes on when its weight is a stack of EXPERTS, each with the rows of N outputs.
 //
 // Defined by the host: ROUTING, which is 0 for any other weight.
-// - SORTED: x has a row for each pair, in the order of their experts. A table cuts those into groups
-//   of up to TOKENS, and ends in empty ones.
+// - SORTED: x has a row for each pair, in the order of their experts. A table cuts those into
+//   groups of up to TOKENS, and ends in empty ones.
 // - EACH: a pair is a group by itself. It reads its token's row of x, and has its own in y.
 // - MIXED: the way back. A block's warps are dealt out among the pairs of one token, and y is the
 //   sum of their results, each times its share.

@@ -55,7 +55,7 @@ def test_every_contender_passes_its_check_on_a_gpu(tmp_path):
     assert set(rows.status) == {"ok"} and "torchao int4" in set(rows.contender), set(rows.reason)
 
 
-@pytest.mark.parametrize("family", ["Mixtral", "Qwen3Moe"])
+@pytest.mark.parametrize("family", [pytest.param("Mixtral", marks=pytest.mark.slow), "Qwen3Moe"])
 def test_a_step_reads_only_the_experts_that_it_chooses(family, tmp_path):
     model = mixture_model(family, num_hidden_layers=1, architectures=[f"{family}ForCausalLM"])
     model.config.save_pretrained(tmp_path)
