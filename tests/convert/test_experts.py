@@ -130,10 +130,20 @@ def test_recipes_name_stacks_and_those_that_do_not_leave_them_dense(tmp_path):
         assert torch.equal(logits(loaded), logits(model))
 
 
-@pytest.mark.parametrize("layout", ["comfy", "compressed-tensors"])
-def test_other_layouts_refuse_quantized_experts(layout, tmp_path):
+@each_family
+@pytest.mark.filterwarnings("ignore:the names in this file")
+def test_comfys_layout_takes_the_experts_decoded(family, tmp_path):
+    model = nl.quantize(mixture_model(family), {"experts": "convrot8"})
+    with pytest.warns(UserWarning, match="written decoded, since the layout has no quantized"):
+        nl.save(model, tmp_path / "m.safetensors", "comfy")
+    (plain := mixture_model(family)).load_state_dict(load_file(tmp_path / "m.safetensors"))
+    assert torch.equal(logits(plain), logits(nl.dequantize(model)))
+
+
+def test_compressed_tensors_refuses_quantized_experts(tmp_path):
+    model = nl.quantize(mixture_model("Mixtral"), "w8a16")
     with pytest.raises(ValueError, match='exclude="experts"'):
-        nl.save(nl.quantize(mixture_model("Mixtral"), "w8a16"), tmp_path / "out", layout)
+        nl.save(model, tmp_path / "out", "compressed-tensors")
     assert not any(tmp_path.iterdir())
 
 

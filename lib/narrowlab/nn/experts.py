@@ -67,13 +67,17 @@ def attach(stack: Any) -> None:
     owner.requires_grad_(False)
 
 
+def decoded_stack(owner: Any, key: str) -> Tensor:
+    """In the shape that transformers gives it."""
+    weight = (stack := owner._modules[key]).decode().view(stack.stacked_shape)
+    return weight.mT.contiguous() if owner.is_transposed else weight
+
+
 def detach(owner: Any, key: str) -> None:
     """Make a stack a dense, frozen parameter again."""
-    stack = owner._modules[key]
     with torch.inference_mode(False), torch.no_grad():
-        weight = stack.decode().view(stack.stacked_shape)
-        weight = weight.mT.contiguous() if owner.is_transposed else weight
-        owner._parameters = {key: nn.Parameter(weight, False)} | owner._parameters
+        weight = nn.Parameter(decoded_stack(owner, key), False)
+        owner._parameters = {key: weight} | owner._parameters
     del owner._modules[key]
     if not owner._modules.keys() & STACKS:
         swap_class(owner, vars(owner).pop("dense_class"))

@@ -44,9 +44,8 @@ def save(model: nn.Module, path: str | os.PathLike[str], layout: str = "narrowla
     if layout not in (layouts := [*WRITERS, FOLDER_LAYOUT]):
         raise ValueError(f"there is no layout {layout!r}; {suggest(layout, layouts)}")
     with uncompiled(model) as plain:
-        if layout != "narrowlab":
-            _refuse_experts(plain, layout)
         if layout == FOLDER_LAYOUT:
+            _refuse_experts(plain)
             resolve_name(FOLDER_WRITER)(plain, Path(path).expanduser())
             return
         tensors, metadata = resolve_name(WRITERS[layout])(gather(plain), plain)
@@ -59,11 +58,11 @@ def save(model: nn.Module, path: str | os.PathLike[str], layout: str = "narrowla
             raise OSError(str(error)) from None
 
 
-def _refuse_experts(model: object, layout: str) -> None:
+def _refuse_experts(model: object) -> None:
     modules = model.named_modules() if isinstance(model, nn.Module) else ()
     if stacks := [name for name, module in modules if isinstance(module, QuantStack)]:
         raise ValueError(
-            f"the {layout} layout cannot hold quantized experts, such as {stacks[0]}; "
+            f"the {FOLDER_LAYOUT} layout cannot hold quantized experts, such as {stacks[0]}; "
             'use the default layout or save_pretrained, or quantize with exclude="experts"'
         )
 

@@ -20,6 +20,7 @@ from narrowlab.formats.weight_only import WeightOnly
 from narrowlab.integrations.comfy import rows
 from narrowlab.integrations.comfy.names import BY_CLASS, OWN_NAMES, Architecture, architecture_of
 from narrowlab.integrations.projections import JOINED
+from narrowlab.nn.experts import decoded_stack
 from narrowlab.numerics import nvfp4, packing
 from narrowlab.numerics.swizzle import swizzle, unswizzle
 from narrowlab.results.wording import few
@@ -41,8 +42,14 @@ def write(contents: Contents, model: nn.Module) -> tuple[Tensors, dict[str, str]
         # diffusers keeps the parts of the projections that it has fused.
         plain = {name: one for name, one in plain.items() if not JOINED.keys() & name.split(".")}
         layers = {name: one for name, one in layers.items() if not JOINED.keys() & name.split(".")}
-    tensors, decoded, notes = _layers(layers, names)
+    stacks = [path for path, layer in layers.items() if layer.is_stack]
+    tensors, decoded, notes = _layers({k: v for k, v in layers.items() if not v.is_stack}, names)
     plain |= decoded
+    for path in stacks:
+        owner, _, key = path.rpartition(".")
+        plain[path] = decoded_stack(model.get_submodule(owner), key).cpu()
+    if stacks:
+        notes.append(f"{few(stacks)} written decoded, since the layout has no quantized experts")
     for theirs, keys in names.groups(plain).items():
         whole = torch.cat([plain[key] for key in keys]) if keys[1:] else plain[keys[0]]
         tensors[theirs] = whole.roll(len(whole) // 2, 0) if names.is_swapped(theirs) else whole
