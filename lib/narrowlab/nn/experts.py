@@ -69,7 +69,7 @@ def attach(stack: Any) -> None:
 
 def decoded_stack(owner: Any, key: str) -> Tensor:
     """In the shape that transformers gives it."""
-    weight = (stack := owner._modules[key]).decode().view(stack.stacked_shape)
+    weight = owner._modules[key].by_expert
     return weight.mT.contiguous() if owner.is_transposed else weight
 
 

@@ -168,6 +168,11 @@ class QuantStack(Stacked, QuantLinear):
         """Its stored tensors. A call is when offloading hooks fetch them."""
         return self.tensors
 
+    @property
+    def by_expert(self) -> Tensor:
+        """Decoded, as (experts, N, K)."""
+        return self.decode().view(self.stacked_shape)
+
     def encode(self, weight: Tensor) -> Tensors:
         return encode(self.format, weight, sliced=True)
 

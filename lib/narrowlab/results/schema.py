@@ -113,10 +113,10 @@ class Result(BaseModel):
     @property
     def hidden_error(self) -> str | None:
         """Why its errors are too low, if they are. Only the first release stored no definitions."""
-        rows = [
-            row for row in self.rows if self.study != "images" or "block_format_error" in row.series
-        ]
-        return None if self.definitions or not rows else HIDDEN.get(self.study)
+        if self.definitions:
+            return None
+        shown = (self.study != "images" or "block_format_error" in row.series for row in self.rows)
+        return HIDDEN.get(self.study) if any(shown) else None
 
     @property
     def yardsticks(self) -> set[str]:

@@ -14,7 +14,7 @@ from narrowlab.convert.planning import Step
 from narrowlab.formats.base import Format, Tensors
 from narrowlab.nn.quantized import encode
 from narrowlab.nn.rows import join_rows, row_keys, take_rows
-from narrowlab.nn.stacks import STACKS, gate_of
+from narrowlab.nn.stacks import STACKS, gate_of, layer_at
 from narrowlab.ops.experts.reference import routes
 
 
@@ -88,6 +88,5 @@ def solve(
 
 def _weight(experts: Any, key: str) -> Tensor:
     """(experts, N, K), even of a stack that was quantized earlier."""
-    if not isinstance(stack := getattr(experts, key), Tensor):
-        return stack.decode().view(stack.stacked_shape)
-    return stack.detach().mT if experts.is_transposed else stack.detach()
+    stack: Any = layer_at(experts, key)
+    return stack.by_expert
