@@ -48,7 +48,6 @@ class Impl(NamedTuple):
     skips: Callable[..., bool] | None = None  # given the target first: should `auto` pass it by?
     emulated: bool = False
     device: str = "cuda"  # or "cpu"; a reference has none
-    is_proven: bool = True  # it has been run on Hopper, and needs no self-check there
 
 
 def require(condition: object, reason: str) -> None:
@@ -132,8 +131,7 @@ class Op:
             return reason
         try:
             impl.planner(plan, out, *arguments)
-            is_proven = impl.is_proven and target.capability in self_check.TESTED_CAPABILITIES
-            if impl.device == "cuda" and not is_proven:
+            if impl.device == "cuda" and target.capability not in self_check.TESTED_CAPABILITIES:
                 self._plan_check(plan, impl, before[0], out, arguments)
         except Unavailable as error:
             plan.rewind(before)

@@ -3,7 +3,6 @@
 `step` is another kind: it serves one new token of each sequence, over a 16-bit cache.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,8 +14,6 @@ from narrowlab.ops.attention.reference import PV_TYPES, TILE, Quantized
 from narrowlab.ops.dispatch import Impl, Op, in_triton
 from narrowlab.runtime.builder import PlanBuilder
 from narrowlab.runtime.plan import replaced
-
-_unproven = partial(Impl, is_proven=False)
 
 
 def _empty_quantized(
@@ -52,16 +49,16 @@ quantize = Op(
     "attention_quantize",
     reference.quantize,
     _empty_quantized,
-    _unproven("triton", in_triton(f"{__package__}.triton_quantize:quantize")),
+    Impl("triton", in_triton(f"{__package__}.triton_quantize:quantize")),
     sample=_first_head,
 )
 attend = Op(
     "attention",
     reference.attend,
     _empty_result,
-    _unproven("cuda_wgmma", wgmma.attend),
-    _unproven("triton", in_triton(f"{__package__}.triton_attend:attend")),
-    _unproven("triton_emulated", in_triton(f"{__package__}.triton_attend:emulate"), emulated=True),
+    Impl("cuda_wgmma", wgmma.attend),
+    Impl("triton", in_triton(f"{__package__}.triton_attend:attend")),
+    Impl("triton_emulated", in_triton(f"{__package__}.triton_attend:emulate"), emulated=True),
     sample=lambda given, length, *rest: _first_head(given, min(length, 2 * TILE), *rest),
     arithmetic=True,
 )

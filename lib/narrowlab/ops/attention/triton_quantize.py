@@ -32,7 +32,6 @@ def quantize(
     mask: Tensor | None,
     scale: float,
     pv: str,
-    **options: int,
 ) -> None:
     made, (_, heads, length, width), (_, kv_heads, count, _) = Quantized(*out), q.shape, k.shape
     sources = [one if one.stride()[3] == 1 else plan.dense(one) for one in (q, k, v)]
@@ -49,7 +48,7 @@ def quantize(
     )
     constants = {"D": width, "FP8": pv == "fp8", "CONVERTS": plan.target.instructions >= ADA}
     grid = programs[0] + 2 * programs[1], 1
-    launch(plan, _quantize, grid, values, constants | {"num_warps": WARPS} | options, strided=True)
+    launch(plan, _quantize, grid, values, constants | {"num_warps": WARPS}, strided=True)
 
 
 @triton.jit

@@ -124,6 +124,16 @@ def follows_tokens(plan: PlanBuilder) -> bool:
     return type(last) is Launch and last.kernel.name in PREPARE_TOKENS
 
 
+def _is_beside(plan: PlanBuilder, product: Product) -> bool:
+    """Whether it may read its weights, and any routing, before the kernel before it has ended."""
+    if not product.chain:
+        # Off Hopper a self-check parts them in the first call, which would build two kernels.
+        return plan.target.capability == HOPPER and follows_tokens(plan)
+    if not plan.steps:
+        return not product.routing  # which an earlier plan may still be writing
+    return type(plan.steps[-1][0]) is Launch  # and so not a copy
+
+
 def launch(
     plan: PlanBuilder,
     name: str,
@@ -143,15 +153,10 @@ def launch(
         given += part.y, m
         widths.append(part.y.shape[0 if x is None else 1])
     given += plan.dense((chain.gains, chain.residual, chain.eps)) if chain else (None, None, 0.0)
-    # Off Hopper a self-check comes between them in the first call, which would build two kernels.
-    is_beside = plan.target.capability == HOPPER and follows_tokens(plan)
-    options = False, False, False, is_beside
-    if chain:
-        is_beside = not plan.steps or type(plan.steps[-1][0]) is Launch  # and so not a copy
-        options = True, chain.gains is not None, chain.residual is not None, is_beside
+    links = (True, chain.gains is not None, chain.residual is not None) if chain else (False,) * 3
+    options = *links, _is_beside(plan, product)
     fields = "T" * bool(box_rows) + ARGUMENTS * len(widths) + LINK
-    if routing:  # which the launch before the plan's first may still be writing
-        options = *options[:3], bool(plan.steps) and type(plan.steps[-1][0]) is Launch
+    if routing:
         given += routing.groups, routing.chosen, routing.shares, routing.count(m)
         fields, tuning = fields + ROUTING, tuning | routing.defines(activation)
     dtypes = [one if one is None else one.dtype for one in (y, weight.row_scales, bias)]

@@ -32,6 +32,10 @@ class Tiling(NamedTuple):
     def tiles(self, m: int, rows: int) -> int:
         return ceil_div(m, self.tokens) * ceil_div(rows, self.rows * self.share) * self.share
 
+    def by_ring(self) -> list["Tiling"]:
+        """With each depth of ring, the deepest first."""
+        return [self._replace(ring=ring) for ring in (4, 3, 2)]
+
 
 class Memory(NamedTuple):
     stage_columns: int  # of x
@@ -80,8 +84,7 @@ def for_groups(target: Target, decoder: Decoder, tokens: int) -> Tiling:
     else:
         warps = 16 if tokens <= 64 and decoder.bits == 4 else 8
         shape = Tiling(tokens, warps, share=2 if tokens > 128 else 1)
-    deep = [shape._replace(ring=ring) for ring in (4, 3, 2)]
-    return next((one for one in deep if memory(target, decoder, one)), shape)
+    return next((one for one in shape.by_ring() if memory(target, decoder, one)), shape)
 
 
 @cache
@@ -113,7 +116,7 @@ def _fitting(target: Target, decoder: Decoder, m: int) -> list[Tiling]:
         shapes += [Tiling(256, 4, 2, split=2)] if decoder.is_integer else []
     found = []
     for shape in shapes:
-        deep = [shape._replace(ring=ring) for ring in (4, 3, 2)]
+        deep = shape.by_ring()
         if target.capability == HOPPER and m <= 32:
             deep = [one._replace(chunk=256) for one in deep[1:]] + deep
         # Longer batches wait half as often, which gains 3% to 6% on these shapes.

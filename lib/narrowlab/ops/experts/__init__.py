@@ -19,8 +19,6 @@ from narrowlab.runtime.target import Target
 
 __all__ = ["Gate", "Mixture", "Stack", "choose", "mix"]
 
-_unproven = partial(Impl, is_proven=False)
-
 
 def _product(x: Tensor, stack: Stack) -> Tensor:
     weight, bias, rotation = stack
@@ -60,9 +58,9 @@ mix = Op(
     "experts",
     reference.mix,
     lambda plan, x, *_: plan.empty(x.shape, x.dtype),
-    _unproven("unsorted", cuda.unsorted, _would_repeat),
-    _unproven("mma", partial(cuda.grouped, False), _fills_tiles),
-    _unproven("tiled", partial(cuda.grouped, True)),
+    Impl("unsorted", cuda.unsorted, _would_repeat),
+    Impl("mma", partial(cuda.grouped, False), _fills_tiles),
+    Impl("tiled", partial(cuda.grouped, True)),
     Impl("looped", _looped, device="cpu"),
     sample=_sample,
 )
@@ -72,5 +70,5 @@ choose = Op(
     lambda plan, logits, top_k, _: [
         plan.empty((logits.shape[0], top_k), dtype) for dtype in (torch.int64, torch.float32)
     ],
-    _unproven("cuda", cuda.choose),
+    Impl("cuda", cuda.choose),
 )
