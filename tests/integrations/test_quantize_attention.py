@@ -105,7 +105,7 @@ def test_an_unfused_model_compiles_whole(device):
 
 @pytest.mark.parametrize("is_fused", [False, True])
 def test_generate_quantizes_only_a_long_prompt(device, is_fused):
-    model = language_model().to(device)
+    model = language_model().to(device, torch.bfloat16)
     nl.quantize_attention(nl.fuse(model) if is_fused else model, min_tokens=8)
     for count in (7, 8):
         prompt = IDS[:, :count].to(device)

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cache, wraps
 from typing import Any, NamedTuple, TypeVar
 
-from torch import Tensor, nn
+from torch import Tensor, nn, unflatten
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
@@ -77,6 +77,8 @@ class Rerouting(TorchFunctionMode):
             self.has_attended = True
             if (result := self._attend(*args, **kwargs or {})) is not None:
                 return result
+        if func is Tensor.unflatten:  # torch 2.11 cannot compile that method inside a mode
+            func = unflatten
         return func(*args, **kwargs or {})
 
     def _attend(

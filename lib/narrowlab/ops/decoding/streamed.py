@@ -90,12 +90,12 @@ def _chained(decoder: Decoder, tokens: int, all_strips: int, sms: int) -> Share:
 
 
 def _routed(decoder: Decoder, routing: Routing, all_strips: int, sms: int) -> Share:
-    """Not yet tuned."""
+    """Tuned on an H100, on the experts of Qwen3-30B-A3B."""
     steps = ceil_div(decoder.k, 4 * decoder.run)
     if routing.kind == "each":
         return _chained(decoder, 2, all_strips, sms)
     if routing.kind == "mixed":
-        return Share(2, routing.top_k * min(16 // routing.top_k, steps), 4)
+        return Share(2, routing.top_k * min(16 // routing.top_k, steps), 2)
     # Blocks are many, and their warps share K only so far that each has about four steps.
     warps = max(2, min(next_power_of_two(ceil_div(steps, 4)), 4))
     return Share(4, warps, 2 if routing.tokens <= 16 else 1)
