@@ -4,15 +4,16 @@
 // turn. One thread of a further warpgroup keeps the copy engine filling three rings: of queries, of
 // tiles of keys, and of tiles of values.
 //
-// A tile's exponentials take as long as its two products, so they must run side by side. With
-// TURNS, the groups start their products in a fixed order, and one's softmax falls beside another's
-// products. With AHEAD, a group's softmax also falls beside its own product with the last values.
+// A tile's exponentials take as long as its two products, so they must run side by side. With FP8,
+// three groups do that by falling out of step. With bf16 there are registers for only two, so each
+// also starts a tile's scores AHEAD of its product with the last values.
 #include "attention_softmax.cuh"
 #include "hopper.cuh"
 #include "types.cuh"
 
 constexpr int WARPS = 4 * GROUPS, ROWS = 64 * GROUPS;  // that multiply
 constexpr int REGISTERS = GROUPS == 2 ? 240 : 160, FETCHER_REGISTERS = GROUPS == 2 ? 24 : 32;
+constexpr bool AHEAD = GROUPS == 2;
 static_assert(GROUPS == 2 || GROUPS == 3);
 extern __shared__ __align__(1024) u8 memory[];
 
@@ -115,15 +116,6 @@ __device__ inline void fetch(const Arguments& arguments) {
   }
 }
 
-// The groups pass a turn round, each through a barrier of its own.
-__device__ inline void await_turn(u32 group) {
-  if (TURNS) asm volatile("bar.sync %0, 256;" : : "r"(1 + group) : "memory");
-}
-
-__device__ inline void pass_turn(u32 group) {
-  if (TURNS) asm volatile("bar.arrive %0, 256;" : : "r"(1 + (group + 1) % GROUPS) : "memory");
-}
-
 // A warp's 16 queries, through one job. `n` is the number of the job's first tile in the rings.
 struct Rows {
   const Arguments& arguments;
@@ -139,16 +131,13 @@ struct Rows {
   __device__ u32 first_row() const { return job.row + 16 * warp + threadIdx.x % 32 / 4; }
 
   __device__ void score(u32 step) {
-    const u32 keys = Keys::await(n + step);
-    await_turn(warp / 4);
-    start_scores(scores, queries, keys);
+    start_scores(scores, queries, Keys::await(n + step));
   }
 
   template <int PENDING>
   __device__ void take(u32 step) {
     const float k_scale = (&Keys::note(n + step).scales.x)[threadIdx.x % 4];
     const bool is_biased = Keys::note(n + step).is_biased;
-    pass_turn(warp / 4);
     await_batches<PENDING>();
     settle(scores);
     Keys::release(n + step);
@@ -176,23 +165,19 @@ struct Rows {
     await_batches<0>();
     settle(FP8 ? tile_sums : sums.values);
     Values::release(n + step);
-  }
-
-  __device__ void add() {
     if (FP8) sums.add(tile_sums);
   }
 
-  // With AHEAD, the sums that `add` takes are of the step before the last, and at first zeros.
   __device__ void attend() {
     const u32 query = job.query(arguments, warp / 4) + warp % 4 * 16 + threadIdx.x % 32 / 4;
     q_scales[0] = arguments.q_scales[query], q_scales[1] = arguments.q_scales[query + 8];
     if (AHEAD) score(0), take<0>(0), weigh();
 #pragma unroll 1
     for (u32 step = AHEAD; step < job.tiles; ++step) {
-      if (AHEAD) score(step), add(), mix(step - 1), take<1>(step), finish(step - 1), weigh();
-      else score(step), take<0>(step), weigh(), mix(step), finish(step), add();
+      if (AHEAD) score(step), mix(step - 1), take<1>(step), finish(step - 1), weigh();
+      else score(step), take<0>(step), weigh(), mix(step), finish(step);
     }
-    if (AHEAD) add(), mix(job.tiles - 1), finish(job.tiles - 1), add();
+    if (AHEAD) mix(job.tiles - 1), finish(job.tiles - 1);
   }
 
   __device__ void store() const {
@@ -216,7 +201,6 @@ struct Rows {
 };
 
 __device__ inline void multiply(const Arguments& arguments, u32 warp) {
-  if (warp / 4 == GROUPS - 1) pass_turn(warp / 4);
   u32 done = 0, n = 0;
   for (u32 index = blockIdx.x; index < arguments.jobs; index += gridDim.x, ++done) {
     const u32 queries = Queries::await(done) + warp / 4 * (64 * D / 16);
@@ -226,7 +210,6 @@ __device__ inline void multiply(const Arguments& arguments, u32 warp) {
     rows.store();
     n += rows.job.tiles;
   }
-  if (warp / 4 == 0) await_turn(0);  // the last one that was passed
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)

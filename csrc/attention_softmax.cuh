@@ -4,6 +4,7 @@
 // Weights are relative to their own tile's peak, and the running sums are brought to each new
 // tile's units. That takes one multiply-add a sum, which also adds the tile and scales its values.
 #pragma once
+#include "attention_e4m3.cuh"
 #include "attention_products.cuh"
 
 // As in reference.py. Logits are in powers of two.
@@ -44,9 +45,13 @@ struct Logits {
   __device__ void take(const int (&scores)[SCORES], const float (&scales)[2]) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      int most = max(scores[2 * row], scores[2 * row + 1]);
+      int mosts[2];  // in turn, so that neither waits for its own last result
 #pragma unroll
-      for (int i = 4 + 2 * row; i < SCORES; i += 4) most = max(most, max(scores[i], scores[i + 1]));
+      for (int i = 0; i < SCORES / 4; ++i) {
+        const int of_two = max(scores[4 * i + 2 * row], scores[4 * i + 2 * row + 1]);
+        mosts[i % 2] = i < 2 ? of_two : max(mosts[i % 2], of_two);
+      }
+      const int most = max(mosts[0], mosts[1]);
       const float own_peak = __fmul_rn(most, scales[row]);  // rounded, so that it cancels
       peaks[row] = most_in_row(own_peak);
       // Beyond this, weights are all or nothing anyway, and the offset's rounding would overflow.
@@ -79,25 +84,25 @@ struct Logits {
     for (int i = 0; i < SCORES; ++i) values[i] -= peaks[i / 2 % 2];
   }
 
-  __device__ float weight(int i) const {
-    return power_of_two(fmaf(values[i], steps[i / 2 % 2], offsets[i / 2 % 2]));
-  }
-
   // Rounded, and as the next product reads them. For FP8, the keys were interleaved to suit this.
+  //
+  // ptxas would issue all the multiply-adds first, and leave the exponentials' unit idle meanwhile.
+  // So each eight seem to depend on a weight that came LAG before them, which is worth 10%.
   __device__ void weigh(u32 (&words)[WORDS]) const {
+    constexpr int LAG = FP8 ? 16 : 8;
+    float weights[SCORES];  // in the order of `words`
+#pragma unroll
+    for (int at = 0; at < SCORES; ++at) {
+      const int i = FP8 ? at & ~6 | (at & 2) << 1 | (at & 4) >> 1 : at, row = i / 2 % 2;
+      const int earlier = at / 8 * 8 + row * (FP8 ? 4 : 2) - LAG;
+      const float offset = earlier < 0 ? offsets[row] : fmaf(weights[earlier], 0.f, offsets[row]);
+      weights[at] = power_of_two(fmaf(values[i], steps[row], offset));
+    }
 #pragma unroll
     for (int i = 0; i < WORDS; ++i) {
-      const int first = FP8 ? i / 2 * 8 + i % 2 * 2 : 2 * i;
-      const float a = weight(first), b = weight(first + 1);
-      if constexpr (FP8) {
-        asm("{ .reg .b16 low, high;\n"
-            "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
-            "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
-            "mov.b32 %0, {low, high}; }"
-            : "=r"(words[i]) : "f"(a), "f"(b), "f"(weight(first + 4)), "f"(weight(first + 5)));
-      } else {
-        asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(words[i]) : "f"(a), "f"(b));
-      }
+      const float* own = weights + i * (SCORES / WORDS);
+      if constexpr (FP8) words[i] = e4m3(own[0], own[1], own[2], own[3]);
+      else asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(words[i]) : "f"(own[0]), "f"(own[1]));
     }
   }
 };

@@ -112,7 +112,7 @@ def test_generate_quantizes_only_a_long_prompt(device, is_fused):
         with trace() as ran:
             model.generate(prompt, max_new_tokens=3)
         assert ("attention" in ran.chosen) == (count == 8)
-        assert ("attention_step" in ran.chosen) == is_fused
+        assert ("norm_rope" in ran.chosen) == is_fused
 
 
 def test_short_calls_stay_dense():

@@ -10,10 +10,9 @@ import narrowlab as nl
 from narrowlab.bench import memory
 from narrowlab.bench.attention.inputs import synthetic
 from narrowlab.ops import self_check
-from narrowlab.ops.attention import Quantized, attend, quantize, wgmma
+from narrowlab.ops.attention import Quantized, attend, quantize
 from narrowlab.ops.dispatch import FallbackWarning, NotApplicable, trace
-from narrowlab.ops.entry import Entry
-from support import error, needs_hopper, tokens
+from support import error, tokens
 
 pytestmark = pytest.mark.filterwarnings("error::narrowlab.ops.dispatch.FallbackWarning")
 LIMITS = {"fp8": 0.04, "bf16": 0.025}
@@ -218,7 +217,7 @@ def test_every_kernel_agrees_with_the_reference(is_causal, width, pv):
     q, k, v = qkv("cuda", 300, 500, heads=4, width=width, batch=2)
     mask = tokens(2, 2, 500, device="cuda").float().cumsum(2).clamp(max=0)
     arguments = q, k + 5, v, mask.masked_fill(mask < -9, -torch.inf), 0.1, pv
-    made = quantize(*arguments, impl="triton")
+    made = quantize(*arguments, impl="cuda")
     self_check.compare(made, quantize(*arguments, impl="reference"))
     arguments, misses = (Quantized(*made), 300, is_causal, torch.float32), {}
     for impl in attend.impls:
@@ -232,19 +231,11 @@ def test_every_kernel_agrees_with_the_reference(is_causal, width, pv):
 @pytest.mark.gpu
 @both
 @pytest.mark.parametrize("is_causal", [False, True])
-def test_no_schedule_changes_the_result(is_causal, pv):
-    needs_hopper()
-
-    def planner(plan, given, schedule):
-        y = attend.outputs(plan, given, *options)
-        wgmma.attend(plan, y, given, *options, wgmma.Schedule(*schedule))
-        return y
-
-    # More jobs than multiprocessors, so that blocks take several.
-    q, k, v = qkv("cuda", 200, 300, heads=72, kv_heads=4, width=128)
-    given, options = Quantized(*quantize(q, k, v, None, 0.1, pv)), (200, is_causal, q.dtype)
-    for schedule in [(2, 2, True, False), (2, 3, False, True), (3, 3, False, True)]:
-        assert torch.equal(Entry("scheduled", planner)(given, schedule), attend(given, *options))
+def test_a_block_may_take_several_jobs(is_causal, pv):
+    q, k, v = qkv("cuda", 400, 700, heads=72, kv_heads=4, width=128)
+    arguments = Quantized(*quantize(q, k, v, None, 0.1, pv)), 400, is_causal, torch.float32
+    assert error(y := attend(*arguments), attend.reference(*arguments)) < 0.003
+    assert torch.equal(y, attend(*arguments))
 
 
 @pytest.mark.gpu

@@ -21,7 +21,7 @@ from narrowlab.ops.attention.public import WIDTHS, attention, checked_pv, warn_d
 from narrowlab.results.wording import count, few
 
 Model = TypeVar("Model", bound=nn.Module)
-MIN_TOKENS = 2048
+MIN_TOKENS = 4096  # on an H100, 24 heads of half as many gain nothing
 
 
 class Setting(NamedTuple):

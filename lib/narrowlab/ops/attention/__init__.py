@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from narrowlab.numerics.sizes import ceil_div
-from narrowlab.ops.attention import reference, wgmma
+from narrowlab.ops.attention import quantizer, reference, wgmma
 from narrowlab.ops.attention.reference import PV_TYPES, TILE, Quantized
 from narrowlab.ops.dispatch import Impl, Op, in_triton
 from narrowlab.runtime.builder import PlanBuilder
@@ -49,7 +49,7 @@ quantize = Op(
     "attention_quantize",
     reference.quantize,
     _empty_quantized,
-    Impl("triton", in_triton(f"{__package__}.triton_quantize:quantize")),
+    Impl("cuda", quantizer.quantize),
     sample=_first_head,
 )
 attend = Op(

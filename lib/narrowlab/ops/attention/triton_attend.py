@@ -8,8 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from narrowlab.numerics.sizes import ceil_div
+from narrowlab.ops.attention import reference
 from narrowlab.ops.attention.reference import Quantized
-from narrowlab.ops.attention.triton_quantize import HIDDEN, PEAK, TILE, converted_e4m3, interleaved
 from narrowlab.ops.dispatch import require
 from narrowlab.ops.triton_e4m3 import decode_e4m3
 from narrowlab.runtime.builder import PlanBuilder
@@ -17,6 +17,12 @@ from narrowlab.runtime.device import ADA
 from narrowlab.runtime.triton import launch
 
 ROWS, WARPS, STAGES = 64, 4, 2
+
+TILE, PEAK, HIDDEN = map(tl.constexpr, (reference.TILE, reference.PEAK, reference.HIDDEN))
+CONVERT = tl.constexpr("""{ .reg .b16 low, high;
+    cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;
+    cvt.rn.satfinite.e4m3x2.f32 high, $4, $3;
+    mov.b32 $0, {low, high}; }""")
 
 
 def attend(
@@ -71,8 +77,8 @@ def _attend(
     token = first + tl.arange(0, ROWS)
     query = head * tl.cdiv(length, TILE) * TILE + token
     q, q_scale = tl.load(q_codes + query[:, None] * D + channel), tl.load(q_scales + query)
-    k_row = interleaved(interleaved(key)) if FP8 else key  # twice undoes once
-    v_row = interleaved(interleaved(channel))
+    k_row = _interleaved(_interleaved(key)) if FP8 else key  # twice undoes once
+    v_row = _interleaved(_interleaved(channel))
 
     mixed, total = tl.zeros((ROWS, D), tl.float32), tl.zeros((ROWS,), tl.float32)
     most, depth = tl.full((ROWS,), HIDDEN, tl.float32), tl.zeros((ROWS,), tl.float32)
@@ -93,7 +99,7 @@ def _attend(
             large = tl.maximum(large, 2.0**-6) * 2.0**20
             weights, v = weights + large - large, decode_e4m3(v).to(tl.bfloat16)
         elif FP8:
-            weights = converted_e4m3(weights).to(tl.float8e4nv, bitcast=True)
+            weights = _converted_e4m3(weights).to(tl.float8e4nv, bitcast=True)
             v = v.to(tl.float8e4nv, bitcast=True)
         weights = weights.to(v.dtype)
         most, depth, factor = _move_to(most, depth, peak)
@@ -116,3 +122,14 @@ def _move_to(most: tl.tensor, depth: tl.tensor, exponent: tl.tensor) -> tuple[tl
     new_most = tl.maximum(most, exponent)
     new_depth = tl.minimum(new_most - exponent, 40.0)
     return new_most, new_depth, tl.exp2((most - new_most) + (new_depth - depth))
+
+
+@triton.jit
+def _interleaved(row: tl.tensor) -> tl.tensor:
+    return row & ~14 | (row & 6) << 1 | (row & 8) >> 2
+
+
+@triton.jit
+def _converted_e4m3(x: tl.tensor) -> tl.tensor:
+    """As uint8. On Ada, Triton's own cast goes through fp16, and so rounds twice."""
+    return tl.inline_asm_elementwise(CONVERT, "=r,f,f,f,f", [x], tl.uint8, True, 4)

@@ -1,7 +1,5 @@
 """Planning `csrc/attention.cu`."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
@@ -15,42 +13,20 @@ from narrowlab.runtime.kernel import TensorMap, cuda_kernel, type_name
 GROUP_ROWS = 64
 
 
-class Schedule(NamedTuple):
-    """None of it changes the result."""
-
-    groups: int  # warpgroups, of 64 queries each
-    stages: int  # tiles of keys, and of values, in shared memory
-    ahead: bool  # a group starts a tile's scores before the last tile's product with the values
-    turns: bool  # the groups start their products in a fixed order
-
-    def shared_bytes(self, width: int, itemsize: int) -> int:
-        stage = TILE * (width + (width + 8) * itemsize)
-        return 2 * self.groups * GROUP_ROWS * width + self.stages * stage + 1024
-
-
-def choose_schedule(is_fp8: bool) -> Schedule:
-    return Schedule(groups=2, stages=4 if is_fp8 else 3, ahead=True, turns=True)
-
-
 def attend(
-    plan: PlanBuilder,
-    y: Tensor,
-    given: Quantized,
-    length: int,
-    is_causal: bool,
-    dtype: torch.dtype,
-    schedule: Schedule | None = None,
+    plan: PlanBuilder, y: Tensor, given: Quantized, length: int, is_causal: bool, dtype: torch.dtype
 ) -> None:
     require(plan.target.capability == HOPPER, "needs a Hopper GPU")
     (batch, _, heads, width), (_, kv_heads, tiles) = y.shape, given.is_biased.shape
     require(max(given.q_scales.numel(), given.biases.numel()) < 2**31, "has too many tokens")
     is_fp8 = given.v.itemsize == 1
-    schedule = schedule or choose_schedule(is_fp8)
-    defines: dict[str, int | str] = {key.upper(): one for key, one in schedule._asdict().items()}
+    groups, stages = (3, 4) if is_fp8 else (2, 3)  # warpgroups; tiles of keys and values held
+    defines: dict[str, int | str] = {"GROUPS": groups, "STAGES": stages}
     defines |= {"D": width, "FP8": is_fp8, "CAUSAL": is_causal}
     defines |= {"OUT_TYPE": type_name(dtype), "BF16": dtype != torch.float16}
-    layout = "TTTPPPPPPiiiii", 128 * (schedule.groups + 1)
-    room = schedule.shared_bytes(width, given.v.itemsize)
+    layout = "TTTPPPPPPiiiii", 128 * (groups + 1)
+    stage = TILE * (width + (width + 8) * given.v.itemsize)
+    room = 2 * groups * GROUP_ROWS * width + stages * stage + 1024
     kernel = cuda_kernel(plan.target, "attention", *layout, defines, room)
     maps = (
         TensorMap(plan.rows(given.q), GROUP_ROWS, width, swizzle=width),
@@ -58,7 +34,7 @@ def attend(
         TensorMap(plan.rows(given.v), width),
     )
     facts = given.q_scales, given.k_scales, given.biases, given.is_biased, given.v_exponents
-    jobs = batch * heads * ceil_div(length, GROUP_ROWS * schedule.groups)
+    jobs = batch * heads * ceil_div(length, GROUP_ROWS * groups)
     # Causal jobs differ in length, so the GPU deals them out.
     blocks = jobs if is_causal else min(jobs, plan.target.multiprocessors)
     sizes = jobs, heads, heads // kv_heads, length, tiles

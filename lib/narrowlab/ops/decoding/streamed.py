@@ -54,7 +54,7 @@ def _plain(decoder: Decoder, tokens: int, all_strips: int, sms: int) -> Share:
 
     if tokens <= 4:
         # A small layer is all asked for at once: a step a warp, or two where x is larger.
-        warps = max(next_power_of_two(ceil_div(2 * steps, tokens)), 2)
+        warps = max(next_power_of_two(steps if steps <= 8 else ceil_div(2 * steps, tokens)), 2)
         if decoder.name in ("nvfp4", "int4") and warps <= 16 and all_tiles * warps <= 32 * sms:
             return Share(2, warps, 2)
         per_sm = 16 if decoder.bits == 8 else 15 if decoder.name == "nvfp4" else 12
@@ -105,7 +105,9 @@ def _with_table(decoder: Decoder, tokens: int, all_strips: int, sms: int) -> Sha
     """Each block fills its own: one a multiprocessor, unless that would take too many strips."""
     waves = ceil_div(all_strips, 4 * sms)
     strips = ceil_div(all_strips, sms * waves)
+    if tokens <= 8 and waves == 1 and 2048 < decoder.k <= 3072:  # all of it is asked for at once
+        return Share(strips, 12, 2)
     if tokens <= 8:
-        return Share(strips, *((16, 2) if waves == 1 and decoder.k > 32 * 128 else (8, 3)))
+        return Share(strips, *((16, 2) if waves == 1 and decoder.k > 4096 else (8, 3)))
     # x now takes most of the registers.
     return Share(strips, *((12 if waves == 1 else 8, 2) if tokens == 16 else (8, 1)))

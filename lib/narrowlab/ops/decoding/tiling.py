@@ -78,7 +78,7 @@ def group_tokens(target: Target, mean: float) -> int:
 
 @cache
 def for_groups(target: Target, decoder: Decoder, tokens: int) -> Tiling:
-    """Experts have tiles enough to fill a card, so K is never split. """
+    """Experts have tiles enough to fill a card, so K is never split."""
     if target.capability != HOPPER:
         shape = Tiling(tokens, 8, repeats=2 if tokens == 64 else 1)
     else:

@@ -1,7 +1,4 @@
-"""Planning a mixture from the kernels of `ops/decoding`, and those of `csrc/experts_*.cu`.
-
-No shape of a launch here has been tuned: each follows those of linear layers.
-"""
+"""Planning a mixture from the kernels of `ops/decoding`, and those of `csrc/experts_*.cu`."""
 
 from typing import Any
 
