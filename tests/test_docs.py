@@ -19,6 +19,13 @@ def run_examples(page):
     return names
 
 
+def test_the_readme_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = run_examples("../README.md")["model"]
+    assert model[0].format.name == "convrot8"
+    assert (tmp_path / "model.safetensors").exists()
+
+
 def test_the_guide_to_producers_runs():
     assert run_examples("producers.md")["keys"].shape == (2, 64, 256)
 
@@ -55,5 +62,9 @@ def test_every_parameter_and_format_is_documented():
     "page", [ROOT / "README.md", *sorted(DOCS.glob("*.md"))], ids=lambda page: page.name
 )
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([^)#:]+)[#)]", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", one).replace(" ", "-") for one in headings]
