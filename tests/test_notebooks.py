@@ -253,6 +253,7 @@ def test_doctor_says_what_works_and_why_not(device):
     assert re.search(r"convrot8 +works", lines) and re.search(r"FP8 type +works", lines)
     verdict = "works" if device.type == "cuda" else "no: it needs an NVIDIA GPU"
     assert re.search(f"int8 GEMM, triton +{verdict}", lines)
+    assert re.search("packed GEMM, few tokens, triton_tma +(works|no: )", lines)
 
 
 def test_ffn_runs_and_says_why_the_kernels_do_not(tmp_path, open_offline):

@@ -153,7 +153,7 @@ def doctor(
     for heading, lines in examine(chosen, build):
         typer.secho(heading, bold=True)
         for name, verdict in lines:
-            typer.echo(f"  {name:<30}{verdict}")
+            typer.echo(f"  {name:<38} {verdict}")
 
 
 def _check_html(out: Path | None) -> None:
