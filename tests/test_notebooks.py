@@ -232,6 +232,7 @@ def test_vram_drift_through_the_command_line(tmp_path, open_offline):
     [
         (["run", "mikro"], "did you mean 'micro'"),
         (["run", "micro", "-p", "M"], "expected -p NAME VALUE"),
+        (["run", "attention", "-p", "sizes", "abc"], "error: sizes: 'abc' is not heads"),
         (["run", "micro", "-f", "nowhere.yaml"], "No such file"),
         (["run", "micro", "-f", ROOT / ".gitignore"], "must hold a line such as"),
         (["run", "your_study", "-p", "m", "1"], "did you mean 'M'"),

@@ -97,7 +97,8 @@ def check(notebook: Path, given: dict[str, Any]) -> None:
 def execute(notebook: Path, given: dict[str, Any]) -> tuple[list[Path], str | None]:
     """The folders of the runs that it made, and its error. The first run keeps the notebook.
 
-    If it made none, the notebook goes to a folder of its own, with its page beside it.
+    If it made none, the notebook goes to a folder of its own, with its page beside it. A parameter
+    that only the notebook could refuse raises, as it would in `check`.
     """
     home = store.workspace(notebook.parent)
     root, failure = home / "reports" if home else store.reports_root(), None
@@ -128,6 +129,8 @@ def execute(notebook: Path, given: dict[str, Any]) -> tuple[list[Path], str | No
                     extra_arguments=["--log-level=CRITICAL"],
                 )
         except papermill.PapermillExecutionError as error:
+            if error.ename == "ParameterError" and not listing.stat().st_size:
+                raise ValueError(error.evalue) from None
             failure = f"{error.ename}: {error.evalue}"
             if error.ename in ("Interrupted", "Stopped", "CannotWrite"):
                 failure = error.evalue.partition(". To go on")[0]  # the command has its own way
