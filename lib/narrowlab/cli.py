@@ -48,8 +48,12 @@ def run(
         if not result.complete:
             typer.echo(f"To go on from there, add -p resume {shlex.quote(str(folder))}{another}")
             failure = failure or "the run stopped early"
-        elif result.faults and {one.contender for one in result.select()} <= result.yardsticks:
-            failure = failure or f"nothing was measured beside {result.baseline}"
+        elif {one.contender for one in result.select()} <= result.yardsticks:
+            reasons = [row.reason for row in result.rows if row.status == "skipped"]
+            for reason in dict.fromkeys(reasons):
+                typer.echo(f"Skipped: {reason}")
+            if result.faults:
+                failure = failure or f"nothing was measured beside {result.baseline}"
     if failure:
         typer.echo(f"error: {failure}", err=True)
     raise typer.Exit(1 if failure else 0)
