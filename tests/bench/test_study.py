@@ -4,6 +4,9 @@ import gc
 import math
 import os
 import pickle
+import subprocess
+import sys
+import time
 import weakref
 
 import pandas as pd
@@ -13,7 +16,7 @@ import torch
 from torch import nn
 
 from narrowlab import bench, views
-from narrowlab.bench import state
+from narrowlab.bench import neighbours, state
 from narrowlab.bench.case import UNCOPIED
 from narrowlab.bench.runner import jobs, transport
 from narrowlab.results import store
@@ -118,7 +121,7 @@ def test_cold_calls_rotate_through_arguments_and_modules_but_not_warm_ones(monke
     (row,) = cold.run(["module"], entries=entries, **QUICK | {"cache": "cold"}).result.rows
     weights, inputs, kept, strides = map(set, zip(*seen, strict=True))
     assert len(weights) == row.metrics["copies"] == 6 <= len(inputs)
-    assert len(kept) == 1 and strides == {(256, 2)} and not row.flags
+    assert len(kept) == 1 and strides == {(256, 2)} and UNCOPIED not in row.flags
     assert UNCOPIED in cold.run(["closure"], **QUICK).result.rows[0].flags
 
 
@@ -294,3 +297,19 @@ def test_an_interrupt_says_how_to_go_on_and_shows_no_traceback(capsys):
     assert line.startswith("Interrupted after 3 rows") and f"resume = {str(folder)!r}" in line
     log = capsys.readouterr().out
     assert "twice: 3 of 6 rows\n" in log and "\r" not in log
+
+
+@pytest.mark.parametrize(("others", "is_crowded"), [(0.1, False), (1.0, True)])
+def test_a_report_warns_if_other_programs_took_its_cores(monkeypatch, others, is_crowded):
+    monkeypatch.setattr(neighbours, "SHORTEST_S", 0)
+    monkeypatch.setattr(neighbours.psutil, "cpu_count", torch.get_num_threads)
+    monkeypatch.setattr(neighbours, "_others_seconds", lambda: others * time.monotonic())
+    report = twice.run([add], M=4, **QUICK)
+    assert any(one.startswith("Unreliable speeds: 3 rows") for one in report.warnings) == is_crowded
+
+
+def test_the_time_of_another_program_is_counted():
+    before = neighbours._others_seconds()
+    spin = "import time\nwhile time.process_time() < 0.3: pass"
+    subprocess.run([sys.executable, "-c", spin], check=True)
+    assert neighbours._others_seconds() - before > 0.15

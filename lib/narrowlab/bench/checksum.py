@@ -80,6 +80,8 @@ def _words(value: Any, seen: dict[int, Any]) -> Iterator[str]:
 def _is_own(value: Any) -> bool:
     if not isinstance(value, type | FunctionType):
         return False
+    if value.__module__ == "__main__":  # even if a library's script has started the process
+        return True
     file = getattr(sys.modules.get(value.__module__), "__file__", "")
     file = value.__code__.co_filename if isinstance(value, FunctionType) else file
     is_builtin = value.__module__ in sys.stdlib_module_names

@@ -25,6 +25,7 @@ PngName = Annotated[
 BASELINES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}  # by the run's dtype
 CONTROL = "control"  # the baseline entered a second time, to show the noise
 UNRELATED = "other seed"  # the baseline's images from other noise, to show what unrelated scores
+CROWDED = "timed while other programs took the CPU's cores"  # a row's flag
 # What the first release knew of its studies, and so did not store.
 UNSTORED = {"micro": {"rival": "fp8"}, "adaln": {"baseline": "chain", "control": "cast"}}
 HIDDEN = {

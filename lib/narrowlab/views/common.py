@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from narrowlab.results.labels import case_label, mode_label
-from narrowlab.results.schema import Result, Row
+from narrowlab.results.schema import CROWDED, Result, Row
 from narrowlab.results.wording import count, few
 from narrowlab.views.sections import Section
 from narrowlab.views.tables import Column, Table, Value, size
@@ -68,6 +68,8 @@ def warnings(result: Result) -> list[str]:
             found.append(
                 f"{phrase.format(count(len(names), 'row'))} ({few(dict.fromkeys(names))})."
             )
+    if crowded := sum(CROWDED in row.flags for row in result.rows):
+        found.append(f"Unreliable speeds: {count(crowded, 'row')} {CROWDED}.")
     if result.hidden_error:
         found.append(f"Errors too low: in this run's release, {result.hidden_error}.")
     return found

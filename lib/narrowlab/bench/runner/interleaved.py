@@ -14,6 +14,7 @@ import torch
 
 from narrowlab.bench import state, timing
 from narrowlab.bench.ceilings import Ceilings, floor_us
+from narrowlab.bench.neighbours import Neighbours
 from narrowlab.bench.runner.cases import (
     Bench,
     CaseSpec,
@@ -24,7 +25,7 @@ from narrowlab.bench.runner.cases import (
     Workload,
     Wrong,
 )
-from narrowlab.results.schema import Row, Status
+from narrowlab.results.schema import CROWDED, Row, Status
 from narrowlab.results.wording import describe
 from narrowlab.runtime.device import cache_bytes, synchronize
 
@@ -81,10 +82,13 @@ class InterleavedTimer:
             if rows := [row for row in self.case.rows(entry) if row.key not in settled]:
                 self._prepare(entry, rows)
         with state.preserved(self.device), _collector_paused(), torch.no_grad():
+            neighbours = Neighbours()
             self._take_turns()
+        is_crowded = self.device.type == "cpu" and neighbours.have_crowded()
         for turn in self.timed.values():
             for row, work in zip(turn.rows, turn.work, strict=True):
                 self._summarize(row, *work)
+                row.flags += [CROWDED] * is_crowded
                 self.send(row)
 
     def _prepare(self, entry: Entry, rows: list[Row]) -> None:
