@@ -44,7 +44,7 @@ def test_the_notebook_measures_checks_and_reports(folder, tmp_path, open_offline
         assert dense < bf16 < fp8 < 0.04
 
     page = open_offline(tmp_path / "run" / "report.html")
-    assert "attention over 200 tokens runs at" in page.locator(".finding").inner_text()
+    assert "attention with pv=fp8 runs at" in page.locator(".finding").inner_text()
     assert page.locator(".chart:has(.trace)").count() == 2
     assert "dense" in page.locator("#kl").inner_text()
 
