@@ -42,7 +42,7 @@ MOVED = {
     "studies.ffn.peers": "bench.peers",
     "studies.images.parameters": "bench.pipelines.parameters",
     "studies.images.preflight": "bench.pipelines.preflight",
-    "studies.images.random_zimage": "bench.pipelines.random_zimage",
+    "studies.images.random_zimage": "bench.pipelines.random_weights",
     "studies.images.sampler": "bench.pipelines.sampler",
     "studies.images.source": "bench.pipelines.source",
     "studies.images.step": "bench.pipelines.step",

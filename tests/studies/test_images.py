@@ -13,10 +13,11 @@ from huggingface_hub import errors
 import zimage_support
 from narrowlab.bench import images as metrics
 from narrowlab.bench.parameters import ParameterError
-from narrowlab.bench.pipelines import random_zimage, source, variants
+from narrowlab.bench.pipelines import families, random_weights, source, variants
 from narrowlab.bench.runner import jobs
 from narrowlab.results import store
 from narrowlab.studies import images
+from pipeline_support import TINY
 from support import RowInt8
 
 pytestmark = pytest.mark.xdist_group("images")
@@ -119,8 +120,7 @@ def test_a_replay_brings_its_images_along(report, tmp_path):
 
 
 def test_random_weights_give_times_and_no_pictures(tmp_path, monkeypatch):
-    monkeypatch.setattr(random_zimage, "TRANSFORMER", zimage_support.TRANSFORMER)
-    monkeypatch.setattr(random_zimage, "VAE", zimage_support.VAE)
+    monkeypatch.setattr(families, "FAMILIES", [TINY["Z-Image"]])
     report = run(tmp_path, weights="random", fuse="no")
     assert {(row.status, row.mode["pass"]) for row in report.result.rows} == {
         ("ok", "step"),
@@ -129,27 +129,19 @@ def test_random_weights_give_times_and_no_pictures(tmp_path, monkeypatch):
     assert "random weights" in report.finding and not list(tmp_path.glob("*.png"))
 
 
-def test_torchaos_row_wise_fp8_finds_a_scale_for_every_token_of_the_random_model(monkeypatch):
+def test_torchaos_row_wise_fp8_finds_a_scale_for_every_token_of_the_random_model():
     from torchao.quantization import Float8Tensor, PerRow
 
     def check(_, inputs):
         quantized = Float8Tensor.from_hp(inputs[0], granularity=PerRow())
         finite.append(bool(quantized.dequantize().isfinite().all()))
 
-    monkeypatch.setattr(random_zimage, "TRANSFORMER", zimage_support.TRANSFORMER)
-    model, finite = random_zimage.transformer().requires_grad_(False), []
+    model, finite = random_weights.transformer(TINY["Z-Image"]).requires_grad_(False), []
     for layer in model.modules():
         if isinstance(layer, torch.nn.Linear):
             layer.register_forward_pre_hook(check)
     model([torch.randn(16, 1, 6, 6)], torch.ones(1), [torch.randn(20, 64)])  # both get padded
     assert len(finite) > 28 and all(finite)
-
-
-def test_the_random_model_has_the_size_of_the_real_one():
-    with torch.device("meta"):
-        pipeline = random_zimage.pipeline(torch.device("meta"), torch.bfloat16, 0)
-    assert pipeline.transformer.num_parameters() == 6_154_908_736
-    assert round(pipeline.vae.num_parameters() / 1e6) == 84
 
 
 @pytest.mark.slow
@@ -206,7 +198,7 @@ def test_prompts_are_not_split_at_commas(text, expected):
         ({"prompts": "[a red fox, a dog]"}, "prompts: .* lack their quotes"),
         ({"guidance": "-1"}, "guidance: '-1' is not a scale"),
         ({"min_features": 4096}, "min_features: no layer is that wide; try 256"),
-        ({"weights": "random"}, "leave model unset"),
+        ({"weights": "random"}, "weights=random cannot build .*; the choices are Z-Image, FLUX.1"),
         ({"cache": "warm"}, "cache: a pipeline is timed as it runs"),
         ({"model": "/no/such/folder"}, "neither a folder nor a model on the Hub"),
     ],

@@ -68,11 +68,13 @@ def prepare(parameters: Parameters) -> preflight.Setup:
         prompts=prompts or None,
         formats="bf16",
         min_features=0,
+        steps_only=False,
     )
     try:
         setup = preflight.prepare(settings)
     except ParameterError as error:  # in this notebook's words
-        raise ParameterError(str(error).replace("prompts:", "inputs:")) from None
+        message = str(error).replace("prompts:", "inputs:").replace("steps_only:", "model:")
+        raise ParameterError(message) from None
     if setup.parameters.resolution and not parameters.resolution:
         setup.parameters.resolution = RESOLUTION
     return setup

@@ -3,6 +3,7 @@
 import inspect
 import math
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,8 @@ import torch
 from torch import nn
 
 from narrowlab.bench.parameters import ParameterError
-from narrowlab.bench.pipelines import random_zimage
-from narrowlab.bench.pipelines.parameters import Parameters
+from narrowlab.bench.pipelines import random_weights
+from narrowlab.bench.pipelines.parameters import FRAMES_PER_LATENT, Parameters
 from narrowlab.bench.pipelines.source import Source
 from narrowlab.bench.pipelines.variants import shared_layers
 from narrowlab.formats.base import Format, Shape
@@ -20,14 +21,16 @@ from narrowlab.formats.registry import AnyFormat
 from narrowlab.integrations.fusion import fusable_blocks
 from narrowlab.nn.dense import shape_of
 
-RESOLUTION = 1024
+RESOLUTION, VIDEO_RESOLUTION, FRAMES = 1024, 480, 81
 PROMPTS = [
     'A corner bakery at dawn with a hand-painted sign that reads "FRESH BREAD", wet cobblestones',
     "Close-up portrait of an old fisherman, weathered skin, knitted sweater, overcast light",
 ]
 SUPPLIED = ("self", "prompt", "class_labels")
-OTHER_TASKS = ("image", "num_frames")  # arguments that mark editing and video
+OTHER_TASKS = ("image", "video", "control_image")  # arguments that mark editing
+ALSO_FROM_NOISE = ("Flux2Pipeline", "Flux2KleinPipeline")  # which edit only if given an image
 VALUES_PER_PIXEL = 1024  # that a VAE holds at its peak while it decodes, at least
+STEP_VALUES_PER_PIXEL = 64  # and a denoiser in a step
 
 
 @dataclass
@@ -41,10 +44,16 @@ class Setup:
 
 def prepare(parameters: Parameters) -> Setup:
     """Download the model if need be. Raises ParameterError if it cannot be had or run here."""
-    source = None if parameters.is_random else Source(parameters.model, parameters.folder)
-    with torch.device("meta"):
-        skeleton = source.skeleton() if source else random_zimage.transformer()
-    kind = source.pipeline_class if source else diffusers.ZImagePipeline
+    if parameters.lora and not find_spec("peft"):
+        raise ParameterError("lora: it needs peft; run pip install peft")
+    if family := parameters.family:
+        source, kind = None, getattr(diffusers, family.pipeline)
+        with torch.device("meta"):
+            skeleton = random_weights.transformer(family, parameters.blocks)
+    else:
+        source = Source(parameters.model, parameters.folder)
+        kind, skeleton = source.pipeline_class, source.skeleton()
+    _check_task(parameters.model, kind)
     parameters = _suited(parameters, kind, skeleton)
     layers = shared_layers(skeleton, parameters)
     _check_fit(parameters, skeleton, layers, 0)  # before a download that would be in vain
@@ -54,21 +63,34 @@ def prepare(parameters: Parameters) -> Setup:
     return Setup(parameters, folder, name, layers, bool(fusable_blocks(skeleton)))
 
 
+def _check_task(model: str, kind: type) -> None:
+    for name, argument in inspect.signature(kind.__call__).parameters.items():
+        is_required = argument.default is argument.empty and argument.kind < argument.VAR_POSITIONAL
+        edits = name in OTHER_TASKS and kind.__name__ not in ALSO_FROM_NOISE
+        if edits or (is_required and name not in SUPPLIED):
+            raise ParameterError(f"model: {model} takes {name!r}; name one that draws from noise")
+
+
 def _suited(parameters: Parameters, kind: type, skeleton: Any) -> Parameters:
     """Refuse what the pipeline has no use for, and fill in what it needs."""
     takes, model = inspect.signature(kind.__call__).parameters, parameters.model
-    for name, argument in takes.items():
-        is_required = argument.default is argument.empty and argument.kind < argument.VAR_POSITIONAL
-        if name in OTHER_TASKS or (is_required and name not in SUPPLIED):
-            raise ParameterError(f"model: {model} takes {name!r}; name one that draws from noise")
+    is_video = "num_frames" in takes
+    if parameters.frames and not is_video:
+        raise ParameterError(f"frames: {model} makes no video; leave it unset")
+    if parameters.steps_only is False and is_video:
+        raise ParameterError(f"steps_only: {model} makes video, whose pictures are not judged")
     reads_prompts = "prompt" in takes and not parameters.is_random
     if parameters.prompts and not reads_prompts:
         raise ParameterError(f"prompts: {model} has no text encoder here; leave them unset")
     if parameters.guidance and "guidance_scale" not in takes:
         raise ParameterError(f"guidance: {model} takes none; leave it at 0")
     update: dict[str, Any] = {"prompts": parameters.prompts or PROMPTS if reads_prompts else []}
+    update["steps_only"] = parameters.steps_only or is_video
+    if is_video:
+        update["frames"] = parameters.frames or takes["num_frames"].default or FRAMES
     if "height" in takes:
-        update["resolution"] = parameters.resolution or RESOLUTION
+        usual = VIDEO_RESOLUTION if is_video else RESOLUTION
+        update["resolution"] = parameters.resolution or usual
     elif parameters.resolution not in (None, skeleton.config.get("sample_size")):
         raise ParameterError(f"resolution: {model} draws at one size only; leave it unset")
     return parameters.model_copy(update=update)
@@ -80,18 +102,25 @@ def _check_fit(parameters: Parameters, skeleton: nn.Module, layers: list[str], o
     dense = size * (others + sum(weight.numel() for weight in skeleton.parameters()))
     shapes = [shape_of(skeleton.get_submodule(name)) for name in layers]
     copies = [sum(_stored_bytes(one, shape) for shape in shapes) for one in parameters.formats]
-    working = size * VALUES_PER_PIXEL * (parameters.resolution or 0) ** 2
+    working = size * _working_values(parameters)
     if (needed := dense + sum(copies) + working) <= memory:
         return
     if (least := dense + min(copies, default=0)) > memory:
         name, hint = "model", "a smaller model, or a device with more memory"
-        hint = "dtype=bfloat16, " * (size > 2) + hint
+        hint = "dtype=bfloat16, " * (size > 2) + "fewer blocks, " * parameters.is_random + hint
     elif least + working > memory:
         name = "resolution"
-        hint = "a smaller resolution" + ", and fewer formats" * (needed - working > memory)
+        hint = "a smaller resolution" + " or fewer frames" * bool(parameters.frames)
+        hint += ", and fewer formats" * (needed - working > memory)
     else:
         name, hint = "formats", "fewer formats in one run"
     raise parameters.too_large(name, needed, memory, hint)
+
+
+def _working_values(parameters: Parameters) -> int:
+    pixels = (parameters.resolution or 0) * (parameters.width or 0)
+    pixels *= math.ceil((parameters.frames or 1) / FRAMES_PER_LATENT)
+    return pixels * (STEP_VALUES_PER_PIXEL if parameters.steps_only else VALUES_PER_PIXEL)
 
 
 def _stored_bytes(format: AnyFormat, shape: Shape) -> int:

@@ -1,20 +1,16 @@
 """One loaded pipeline, drawing with whichever denoiser it is lent."""
 
 import inspect
-import statistics
-import time
-from itertools import pairwise
 from typing import Any
 
 import diffusers
 import torch
 from torch import Tensor, nn
 
-from narrowlab.bench.pipelines import random_zimage
+from narrowlab.bench.pipelines import random_weights, timing
 from narrowlab.bench.pipelines.preflight import Setup
 from narrowlab.bench.runner import Wrong
 from narrowlab.nn.storage import resident_bytes
-from narrowlab.runtime.device import synchronize
 
 
 class Sampler:
@@ -28,8 +24,8 @@ class Sampler:
             model.eval().requires_grad_(False)
         self.other_bytes = sum(resident_bytes(one) for one in models if one is not self.dense)
         self.requests: list[dict[str, Any]] = [{"prompt": text} for text in self.parameters.prompts]
-        if self.parameters.is_random:
-            self.requests = [random_zimage.captions(self.dense, self.parameters.seed)]
+        if family := self.parameters.family:
+            self.requests = [random_weights.captions(self.dense, self.parameters.seed, family)]
         self.requests = self.requests or [{}]
 
     def one_image(self, denoiser: nn.Module) -> Any:
@@ -49,38 +45,16 @@ class Sampler:
 
     def time_us(self, denoiser: nn.Module) -> dict[str, float]:
         """One image by the wall clock, and the median call of the denoiser within it."""
-        marks: list[Any] = []
-
-        def mark(*_: Any) -> None:
-            marks.append(self._now())
-
-        with denoiser.register_forward_pre_hook(mark), denoiser.register_forward_hook(mark):
-            synchronize(self.device)
-            start = time.perf_counter()
-            self.one_image(denoiser)
-            synchronize(self.device)
-            image_us = (time.perf_counter() - start) * 1e6
-        steps_ms = [
-            begin.elapsed_time(end) if self.device.type == "cuda" else (end - begin) * 1e3
-            for begin, end in list(pairwise(marks))[::2]
-        ]
-        return {"image": image_us, "step": statistics.median(steps_ms) * 1e3}
-
-    def _now(self) -> Any:
-        if self.device.type == "cuda":  # waiting here would empty the queue between the steps
-            event = torch.cuda.Event(enable_timing=True)
-            event.record()
-            return event
-        synchronize(self.device)
-        return time.perf_counter()
+        image_us, step_us = timing.time_us(self.one_image, denoiser, self.device)
+        return {"image": image_us, "step": step_us}
 
     def _call(self, denoiser: nn.Module, request: dict[str, Any], count: int, seed: int) -> Any:
         options = self.parameters
         offered = {
             "num_inference_steps": options.steps,
             "height": options.resolution,
-            "width": options.resolution,
-            "guidance_scale": options.guidance,
+            "width": options.width,
+            "num_frames": options.frames,
             "num_images_per_prompt": count,
             "batch_size": count,
             "class_labels": list(range(count)),
@@ -89,19 +63,32 @@ class Sampler:
         }
         if "num_images_per_prompt" in self.takes:
             del offered["batch_size"], offered["class_labels"]
+        offered |= self._guided(request)
         arguments = {name: value for name, value in offered.items() if name in self.takes}
         setattr(self.pipeline, self.name, denoiser)
         try:
             with torch.no_grad():
-                return self.pipeline(**request, **arguments).images
+                return self.pipeline(**arguments)[0]
         finally:
             setattr(self.pipeline, self.name, self.dense)
 
+    def _guided(self, request: dict[str, Any]) -> dict[str, Any]:
+        """`request`, with the guidance under the name that this pipeline heeds."""
+        scale, config = self.parameters.guidance, getattr(self.dense, "config", {})
+        if not scale:
+            request = {name: one for name, one in request.items() if "negative" not in name}
+        if "true_cfg_scale" not in self.takes or config.get("guidance_embeds", True):
+            return request | {"guidance_scale": scale}
+        # Qwen-Image ignores `guidance_scale`, and guides only away from a negative prompt.
+        negative = {"negative_prompt": " "} if scale > 1 and "prompt" in request else {}
+        return request | negative | {"true_cfg_scale": scale}
+
 
 def _load(setup: Setup) -> Any:
-    device, dtype = setup.parameters.torch_device, setup.parameters.torch_dtype
-    if setup.folder is None:
-        pipeline = random_zimage.pipeline(device, dtype, setup.parameters.seed)
+    given = setup.parameters
+    device, dtype = given.torch_device, given.torch_dtype
+    if family := given.family:
+        pipeline = random_weights.pipeline(device, dtype, given.seed, family, given.blocks)
     else:
         pipeline = diffusers.DiffusionPipeline.from_pretrained(setup.folder, dtype=dtype).to(device)
     if type(pipeline.scheduler) is diffusers.DDPMScheduler:  # which is made for a thousand steps
