@@ -13,7 +13,8 @@ from narrowlab.bench.parameters import ParameterError
 from narrowlab.bench.pipelines import families, preflight, random_weights, variants
 from narrowlab.bench.pipelines.sampler import Sampler
 from narrowlab.bench.pipelines.step import Step
-from narrowlab.bench.runner import Skipped, jobs
+from narrowlab.bench.runner import Skipped, Wrong, jobs
+from narrowlab.formats.registry import resolve
 from narrowlab.integrations.fusion import fusable_blocks
 from narrowlab.studies import images, model
 from pipeline_support import TINY
@@ -132,6 +133,27 @@ def test_attention_that_would_stay_dense_is_skipped(tiny, tmp_path):
     (skipped,) = (row for row in result.rows if row.status != "ok")
     assert (skipped.contender, skipped.status) == ("convrot8 + 8-bit attention", "skipped")
     assert "under 4,096 tokens" in skipped.reason
+
+
+def test_a_lora_that_changes_nothing_is_wrong(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(variants, "with_lora", lambda model, rank: variants.twin(model))
+    given = {"blocks": 1, "steps_only": True, "fuse": False}
+    result = run(tmp_path, model="qwen-image", weights="random", lora=True, **given).result
+    found = [(row.contender, row.status) for row in result.rows if row.status != "ok"]
+    assert found == [("convrot8 + LoRA", "wrong")]
+
+
+def test_a_fused_block_that_passes_its_lora_by_is_wrong(tiny):
+    step = step_of("flux1", lora=8)
+    converted, step = images.convert(step, resolve("convrot8")), step.with_lora(8)
+    unfused, plain = images.add_lora(step, *converted)
+    bypassing = variants.twin(unfused)
+    for layer in bypassing.single_transformer_blocks.modules():
+        if hasattr(layer, "lora_A"):
+            layer.enable_adapters(False)
+    assert plain.metrics["rel_error"] < 0.05
+    with pytest.raises(Wrong, match="fusing moves a block"):
+        images.compare_blocks(step, unfused, bypassing, "fusing", 2**-6)
 
 
 def test_a_fused_model_that_runs_unfused_is_skipped(tiny):

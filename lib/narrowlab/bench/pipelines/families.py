@@ -75,7 +75,7 @@ FAMILIES = [
         "QwenImageTransformer2DModel",
         "AutoencoderKLQwenImage",
         blocks={"num_layers": 60},
-        captions={"prompt_embeds": (256, "joint_attention_dim")},  # a long prompt; none is padded
+        captions={"prompt_embeds": (256, "joint_attention_dim"), "prompt_embeds_mask": (256,)},
     ),
     Family(
         "Wan",

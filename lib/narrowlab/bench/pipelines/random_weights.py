@@ -52,6 +52,8 @@ def captions(model: Any, seed: int, family: Family = ZIMAGE) -> dict[str, Any]:
     for name, sizes in family.captions.items():
         shape = [model.config[size] if isinstance(size, str) else size for size in sizes]
         pair = torch.randn(2, 1, *shape, generator=generator).to(model.device, dtype)
+        if name.endswith("mask"):
+            pair = torch.ones_like(pair, dtype=torch.long)
         for key, batch in zip((name, f"negative_{name}"), pair, strict=True):
             arguments[key] = list(batch) if family.lists_captions else batch
     return arguments
