@@ -9,10 +9,14 @@
 // and leave in boxes during the first steps of the next tile. And the first warpgroup is given a
 // lead of one step, so that each of them packs while the other multiplies.
 //
+// A launch takes PRODUCTS of these, which share K. Their tiles form one queue, so a short product
+// leaves no multiprocessor idle. With room for ADAPTERS, each may add some to its sums.
+//
 // K is a multiple of 16. With BOXED, y is 16-bit and N a multiple of 8. With a ROTATION above 1,
 // the rows of y are rounded and then rotated.
 #include "epilogue.cuh"
 #include "hopper.cuh"
+#include "int8_adapters.cuh"
 #include "rotation.cuh"
 #include "streaming.cuh"
 #include "wgmma.cuh"
@@ -27,13 +31,23 @@ constexpr int BOXES = TILE_N / 64, BOX_BYTES = 2048;  // of a warp, each 16 rows
 constexpr int BOXES_AT = STAGES * STAGE_BYTES, BARRIERS_AT = BOXES_AT + WARPS * 2 * BOX_BYTES;
 extern __shared__ __align__(1024) u8 memory[];
 
-struct Arguments {
+struct Product {
   TensorMap a, b, y_boxes;
   const float *a_scales, *b_scales;  // null b_scales stand for 1
   const void* bias;
   void* y;
   int m, n, k;
   int band;  // tiles go down bands of this many clusters, so that operands stay in L2
+  int first_adapter, end_adapter;
+};
+
+struct Arguments {
+  Product products[PRODUCTS];
+#if ADAPTERS
+  Adapter adapters[ADAPTERS];
+#endif
+
+  __device__ const Product& operator[](u32 part) const { return products[PRODUCTS > 1 ? part : 0]; }
 };
 
 // A place in the ring.
@@ -52,42 +66,57 @@ struct Stage {
 // A block's tiles. At the matrix's edges they overlap.
 struct Tiles {
   const Arguments& arguments;
-  u32 down, across, index = blockIdx.x / CLUSTER;
+  u32 part = 0, down, across, index;
   int row, column;
 
-  __device__ explicit Tiles(const Arguments& arguments)
-      : arguments(arguments),
-        down((arguments.m - 1u) / (TILE_M * CLUSTER_M) + 1),
-        across((arguments.n - 1u) / (TILE_N * CLUSTER_N) + 1) {}
+  __device__ explicit Tiles(const Arguments& arguments) : arguments(arguments) {
+    count();
+    index = blockIdx.x / CLUSTER;
+  }
+
+  __device__ const Product& product() const { return arguments[part]; }
+
+  __device__ void count() {
+    down = (product().m - 1u) / (TILE_M * CLUSTER_M) + 1;
+    across = (product().n - 1u) / (TILE_N * CLUSTER_N) + 1;
+  }
 
   __device__ bool next() {
+    for (; PRODUCTS > 1 && part + 1 < PRODUCTS && index >= down * across; count())
+      index -= down * across, ++part;
     if (index >= down * across) return false;
-    const u32 band = arguments.band;
+    const u32 band = product().band;
     const u32 top = index / (band * across) * band, within = index - top * across;
     const u32 height = min(band, down - top);
     row = ((top + within % height) * CLUSTER_M + blockIdx.x % CLUSTER_M) * TILE_M;
     column = (within / height * CLUSTER_N + blockIdx.x % CLUSTER_N) * TILE_N;
-    row = moved_inside(row, TILE_M, arguments.m);
-    column = moved_inside(column, TILE_N, arguments.n);
+    row = moved_inside(row, TILE_M, product().m);
+    column = moved_inside(column, TILE_N, product().n);
     index += gridDim.x / CLUSTER;
     return true;
   }
 };
 
 __device__ inline void fetch(const Arguments& arguments) {
-  const int a_rows = box_rows<CLUSTER_N>(TILE_M, arguments.m);
-  const int a_part = blockIdx.x % CLUSTER_N * a_rows;
+  int a_rows = box_rows<CLUSTER_N>(TILE_M, arguments[0].m);
+  int a_part = blockIdx.x % CLUSTER_N * a_rows;
   const int b_part = blockIdx.x % CLUSTER_M * (TILE_N / CLUSTER_M);
   Stage stage;
   await_previous_kernel();
-  for (Tiles tiles(arguments); tiles.next();)
-    for (int byte = 0; byte < arguments.k; byte += STEP, stage.advance()) {
+  for (Tiles tiles(arguments); tiles.next();) {
+    const Product& product = tiles.product();
+    if (PRODUCTS > 1) {
+      a_rows = box_rows<CLUSTER_N>(TILE_M, product.m);
+      a_part = blockIdx.x % CLUSTER_N * a_rows;
+    }
+    for (int byte = 0; byte < product.k; byte += STEP, stage.advance()) {
       stage.empty().wait(stage.parity ^ 1);
       stage.full().arrive_expecting((CLUSTER_N * a_rows + TILE_N) * STEP);
       const u32 a = stage.buffer() + a_part * STEP, b = stage.buffer() + A_BYTES + b_part * STEP;
-      load_box<CLUSTER_N>(a, arguments.a, byte, tiles.row + a_part, stage.full());
-      load_box<CLUSTER_M>(b, arguments.b, byte, tiles.column + b_part, stage.full());
+      load_box<CLUSTER_N>(a, product.a, byte, tiles.row + a_part, stage.full());
+      load_box<CLUSTER_M>(b, product.b, byte, tiles.column + b_part, stage.full());
     }
+  }
 }
 
 // A warp's 16 rows of a tile, from their sums to memory.
@@ -96,20 +125,21 @@ struct Outbox {
   const u32 warp, lane = threadIdx.x % 32;
   const u32 boxes_at = BOXES_AT + warp * 2 * BOX_BYTES;
   u32 pairs[SUMS / 2];
-  int row = -1, column;  // of `pairs`
+  int part = 0, row = -1, column;  // of `pairs`
   Channel channels[TILE_N / 32];
   float token_scales[2];
 
   __device__ void load_scales(const Tiles& tile) {
+    const Product& product = tile.product();
 #pragma unroll
     for (int i = 0; i < TILE_N / 32; ++i) {
-      const int index = min(tile.column + 32 * i + int(lane), arguments.n - 1);
-      channels[i] = load_channel(arguments.b_scales, arguments.bias, index);
+      const int index = min(tile.column + 32 * i + int(lane), product.n - 1);
+      channels[i] = load_channel(product.b_scales, product.bias, index);
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i)
       token_scales[i] =
-          arguments.a_scales[min(tile.row + 16 * warp + 8 * i + lane / 4, arguments.m - 1u)];
+          product.a_scales[min(tile.row + 16 * warp + 8 * i + lane / 4, product.m - 1u)];
   }
 
   // Every thread needs a quarter of the channels. They borrow the room of a box.
@@ -124,8 +154,9 @@ struct Outbox {
     __syncwarp();
   }
 
-  __device__ void take(const int (&sums)[SUMS], const Tiles& tile) {
-    row = tile.row + 16 * warp, column = tile.column;
+  __device__ void take(int (&sums)[SUMS], const Tiles& tile) {
+    const Product& product = tile.product();
+    part = tile.part, row = tile.row + 16 * warp, column = tile.column;
     float values[SUMS];
 #pragma unroll
     for (int i = 0; i < SUMS; i += 4) {
@@ -134,6 +165,14 @@ struct Outbox {
 #pragma unroll
       for (int j = 0; j < 4; ++j) values[i + j] = two.both[j % 2](sums[i + j], token_scales[j / 2]);
     }
+#if ADAPTERS
+#pragma unroll 1
+    for (int i = product.first_adapter; i < product.end_adapter; ++i)
+      arguments.adapters[i].add_to(values, row, column, product.m, product.n);
+    // Otherwise the old sums, which the next wgmma names, would keep registers of their own.
+#pragma unroll
+    for (int i = 0; i < SUMS; ++i) sums[i] = __float_as_int(values[i]);
+#endif
 #if ROTATION > 1
     rotate_accumulators(values);
 #endif
@@ -142,8 +181,8 @@ struct Outbox {
       const int y_row = row + i / 2 % 2 * 8 + lane / 4;
       const int y_column = column + i / 4 * 8 + lane % 4 * 2 + i % 2;
       if (BOXED && i % 2) pairs[i / 2] = make_pair(values[i - 1], values[i]);
-      if (!BOXED && y_row < arguments.m && y_column < arguments.n)
-        store_output(arguments.y, u64(y_row) * arguments.n + y_column, values[i]);
+      if (!BOXED && y_row < product.m && y_column < product.n)
+        store_output(product.y, u64(y_row) * product.n + y_column, values[i]);
     }
   }
 
@@ -155,12 +194,12 @@ struct Outbox {
     for (int i = 0; i < 4; ++i)
       store_tiles(buffer + lane % 16 * 128 + ((2 * i + lane / 16) ^ lane % 8) * 16,
                   pairs + 16 * box + 4 * i);
-    store_box(arguments.y_boxes, 2 * (column + 64 * box), row, buffer);
+    store_box(arguments[part].y_boxes, 2 * (column + 64 * box), row, buffer);
   }
 };
 
 __device__ inline void multiply(const Arguments& arguments, u32 warp) {
-  const int steps = (arguments.k - 1) / STEP + 1, group = warp / 4;
+  const int steps = (arguments[0].k - 1) / STEP + 1, group = warp / 4;
   // On a short K, the first group could lap the second.
   const bool staggers = GROUPS == 2 && steps > STAGES + BOXES + 1;
   Outbox outbox{arguments, warp};
@@ -217,8 +256,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1) __cluster_dims
     int8_gemm(const __grid_constant__ Arguments arguments) {
   const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // tells the compiler that it is uniform
   if (threadIdx.x == 0) {
-    arguments.a.prefetch(), arguments.b.prefetch();
-    if (BOXED) arguments.y_boxes.prefetch();
+    for (const Product& product : arguments.products) {
+      product.a.prefetch(), product.b.prefetch();
+      if (BOXED) product.y_boxes.prefetch();
+    }
     for (Stage stage; !stage.parity; stage.advance())
       stage.full().reset(1), stage.empty().reset(WARPS * CLUSTER);
     publish_barriers();

@@ -9,7 +9,7 @@
 
 namespace {
 
-constexpr int MOST_WORDS = 512, MOST_TENSORS = 32, MOST_BYTES = 1024, MOST_PARAMETERS = 64;
+constexpr int MOST_WORDS = 4096, MOST_TENSORS = 256, MOST_BYTES = 4096, MOST_PARAMETERS = 64;
 
 // CUlaunchConfig.
 struct Config {

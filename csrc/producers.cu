@@ -4,8 +4,9 @@
 // A block owns one row and holds it in registers, VECTORS runs of eight a thread.
 //
 // Defined by the host: D, BF16, SOURCE, OUTPUT, ROTATION, STATIC (the row scale is given), SWIZZLED,
-// LEADS (our GEMM comes next), each operand's type and sharing, and the tuning: WARPS, VECTORS,
-// REGISTERS and EARLY.
+// LEADS (our GEMM comes next), PASSED (the first columns, which come from another tensor and skip
+// the activation), each operand's type and sharing, and the tuning: WARPS, VECTORS, REGISTERS and
+// EARLY.
 #include "activation.cuh"
 #include "producers_output.cuh"
 #include "streaming.cuh"
@@ -67,8 +68,14 @@ extern "C" __global__ void __maxnreg__(REGISTERS) producers(const Arguments argu
     shift.load(arguments.shift, arguments.shift_rows);
     gains.load(arguments.gains);
   };
-  x.load(arguments.x, row * arguments.x_stride);
-  up.load(arguments.up, row * arguments.up_stride);
+  if (PASSED) {
+    x.load_beside(arguments.passed, row * arguments.passed_stride, arguments.x,
+                  row * arguments.x_stride);
+    up.load_beside(nullptr, 0, arguments.up, row * arguments.up_stride);
+  } else {
+    x.load(arguments.x, row * arguments.x_stride);
+    up.load(arguments.up, row * arguments.up_stride);
+  }
   if (EARLY) load_parameters();  // hides their latency, and costs registers
   const float given =
       STATIC && arguments.given_scale ? *arguments.given_scale : arguments.fixed_scale;
@@ -78,6 +85,7 @@ extern "C" __global__ void __maxnreg__(REGISTERS) producers(const Arguments argu
   for (int i = 0; i < VALUES; ++i) {
     values[i] = SOURCE == GELU || SOURCE == SWIGLU ? activate(x[i], SOURCE == SWIGLU) : x[i];
     if (SOURCE == SWIGLU) values[i] *= up[i];
+    if (PASSED && input_column(i / 8) < PASSED) values[i] = x[i];
   }
   const float factor = SOURCE == LAYER || SOURCE == RMS ? normalize(values, arguments.eps) : 1.f;
   if (!EARLY) load_parameters();

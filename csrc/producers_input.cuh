@@ -33,6 +33,8 @@ struct Arguments {
   TermRows scale_rows, shift_rows;
   u32 rows;
   float eps, fixed_scale;
+  const void* passed;  // of the type of x
+  u64 passed_stride;
 };
 
 __device__ inline int output_column(int run, u32 thread = threadIdx.x) {
@@ -57,6 +59,17 @@ struct Share {
       const int column = first + (input_column(i, 0) - input_column(0, 0));
       __builtin_assume(THREADS * VALUES > D || column < D);
       vectors[i].load(tensor, start, column);
+    }
+  }
+
+  // The first PASSED columns come from `left`, unless it is null, and the rest from `right`.
+  __device__ void load_beside(const void* left, u64 left_at, const void* right, u64 right_at) {
+#pragma unroll
+    for (int i = 0; i < VECTORS; ++i) {
+      const int column = input_column(i);
+      const bool is_left = column < PASSED;
+      if (left || !is_left)
+        vectors[i].load(is_left ? left : right, is_left ? left_at : right_at - PASSED, column);
     }
   }
 

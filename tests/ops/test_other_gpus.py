@@ -6,8 +6,9 @@ import torch
 from narrowlab.formats.registry import BY_NAME
 from narrowlab.ops import codebook
 from narrowlab.ops.dispatch import NotApplicable
+from narrowlab.ops.matrix import Matrix
 from narrowlab.ops.quantize import quantize_tokens
-from narrowlab.ops.scaled_gemm import scaled_gemm
+from narrowlab.ops.scaled_gemm import joint, scaled_gemm
 from narrowlab.ops.survey import examples
 from narrowlab.runtime import device, nvrtc
 from narrowlab.runtime.builder import PlanBuilder
@@ -116,6 +117,22 @@ def test_no_weight_is_decoded_to_memory_up_to_512_tokens(name, architecture):
 def test_the_copy_engine_is_asked_for_no_more_tokens_than_there_are(name, m):
     *_, launch = [one for one in planned_layer(90, name, m, n=12288).steps if type(one) is Launch]
     assert launch.maps[0].box_rows <= m
+
+
+def test_six_layers_are_one_launch_and_the_same_kernels_serve_any_adapters():
+    def launched(*ranks, strength=1.0):
+        a, b = (
+            Matrix("int8", 256, meta(rows, 256, dtype=torch.int8), meta(rows, dtype=torch.float32))
+            for rows in (300, 64)
+        )
+        stack = [joint.Adapter(meta(rank, 256), meta(64, rank), strength) for rank in ranks]
+        layers = [joint.Layer(index // 3, b, None, stack) for index in range(6)]
+        return kernels(planned(90, joint.joint_gemm.plan, [a, a], layers, 256, BF16))
+
+    assert [one.name for one in launched()] == ["int8_gemm"]
+    assert [one.name for one in launched(32)] == ["producers"] * 6 + ["int8_gemm"] * 2
+    assert set(launched(32)) == set(launched(4, 128, 16, strength=0.3))
+    assert max(one.arguments.size for one in launched(32)) <= 4096
 
 
 def test_two_of_tritons_int8_programs_share_a_hopper_multiprocessor():

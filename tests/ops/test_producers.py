@@ -5,6 +5,7 @@ from torch.nn import functional
 import narrowlab as nl
 from narrowlab.numerics.swizzle import swizzle, unswizzle
 from narrowlab.ops.dispatch import trace
+from narrowlab.ops.quantize.public import activate
 from support import dense, error, tokens
 
 pytestmark = pytest.mark.filterwarnings("error::narrowlab.ops.dispatch.FallbackWarning")
@@ -329,3 +330,19 @@ def test_the_last_of_more_than_two_billion_elements_are_right():
         assert (made.codes[-3:] != last.codes).float().mean() < 2e-3
     chunks = nl.ops.split_modulation(x[1:].view(-1, 2, 4096), x[:2])
     assert torch.equal(chunks[1, -1], x[-1] + x[1])
+
+
+@pytest.mark.parametrize("format", [None, "rotated_int8", "fp8", "rotated_nvfp4"])
+@pytest.mark.parametrize(
+    ("lead", "d", "is_gated"), [(3072, 12288, False), (6144, 18432, True), (24, 40, True)]
+)
+def test_columns_that_are_passed_come_before_an_activation(format, lead, d, is_gated, device):
+    passed, x, up = tokens(2, 3, lead + 2 * d, device=device).split([lead, d, d], -1)
+    hidden = nl.ops.swiglu(x, up) if is_gated else nl.ops.gelu(x)
+    expected = nl.ops.quantize(torch.cat([passed, hidden], -1), out_format=format)
+    with trace() as ran:
+        made = activate(x, up if is_gated else None, passed, out_format=format)
+    assert ran.chosen["produce"].name == ("cuda" if device.type == "cuda" else "reference")
+    if format:
+        made, expected = made.dequantize(), expected.dequantize()
+    assert torch.equal(made, expected)

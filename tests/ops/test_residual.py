@@ -41,6 +41,14 @@ def test_a_repeated_call_reads_its_own_arguments(gate_rows, device):
         assert torch.equal(gated_residual(x, branch, weight, gate, 1e-5), expected)
 
 
+@pytest.mark.parametrize("gate_rows", [1, 5])
+def test_with_no_weight_there_is_no_norm(gate_rows, device):
+    x, branch = tokens(2, 2, 5, 3072, device=device)
+    gate = tokens(2, gate_rows, 3, 3072, device=device, dtype=torch.float32)[:, :, 1]
+    y = gated_residual(x, branch, None, gate, 0.0)
+    assert y.dtype == x.dtype and error(y, x + gate.double() * branch) < 2**-8
+
+
 def test_a_branch_of_another_shape_is_refused():
     with pytest.raises(ValueError, match=r"\(1, 4, 8\) and \(1, 3, 8\)"):
         gated_residual(tokens(1, 4, 8), tokens(1, 3, 8), tokens(8), None, 1e-5)

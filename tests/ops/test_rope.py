@@ -46,6 +46,23 @@ def test_halves_turn_as_neighbours_do(width, is_normed, device):
     assert error(y[..., order], op.reference(x[..., order], weights[1], turns, 1e-5)) < 1e-6
 
 
+@pytest.mark.parametrize("first", [0, 3])
+def test_two_sources_are_read_where_they_lie_and_joined(first, device):
+    wide, weight, turns = problem((2, 9, 6, 64), torch.bfloat16, device)
+    before, x = wide[:, :first, :2], wide[:, first:].contiguous()[:, :, 4:]
+    y = norm_rope(x, weight, turns, 1e-5, False, before, 2 * weight)
+    parts = (before, 2 * weight, turns[:, :first]), (x, weight, turns[:, first:])
+    assert error(y, torch.cat([op.reference(*part, 1e-5) for part in parts], 1)) < 1e-3
+
+
+@pytest.mark.parametrize("heads", [1, 12, 40])
+def test_a_weight_for_all_heads_normalizes_them_together(heads, device):
+    x, _, turns = problem((2, 3, heads, 128), torch.float32, device)
+    x, weight = x * torch.rand(heads, 1, device=device), torch.rand(heads * 128, device=device)
+    normed = torch.rms_norm(x.flatten(2), weight.shape, weight, 1e-5).view(x.shape)
+    assert error(norm_rope(x, weight, turns, 1e-5), op.reference(normed, None, turns, 0)) < 1e-6
+
+
 def test_a_repeated_call_reads_its_own_arguments(device):
     for _ in range(3):
         arguments = *problem((2, 5, 3, 64), torch.bfloat16, device), 1e-5

@@ -163,5 +163,5 @@ def test_nor_has_a_batched_tensor(sign):
 @pytest.mark.parametrize("launching", ["native"], indirect=True)
 def test_the_native_buffers_cannot_overflow(sign):
     (circle := []).append(circle)
-    for value in ("x" * 5000, [torch.ones(1)] * 33, [None] * 600, circle, 2**64, "\ud800"):
+    for value in ("x" * 33000, [torch.ones(1)] * 257, [None] * 4100, circle, 2**64, "\ud800"):
         assert sign(value) is None

@@ -87,7 +87,7 @@ def checked(stored: list[Tensor], spec: str, n: int, k: int) -> tuple[Format, Te
     return format, tensors
 
 
-def _checked_bias(
+def checked_bias(
     plan: PlanBuilder, bias: Tensor | None, n: int, dtype: torch.dtype
 ) -> Tensor | None:
     """Kernels add it in fp32, and read no wider one."""
@@ -96,6 +96,17 @@ def _checked_bias(
     return (
         bias if bias is None or bias.dtype in (*FLOATS, dtype) else plan.cast(bias, torch.float32)
     )
+
+
+def expect_input(x: Activations, format: Format, tensors: Tensors, shape: Shape) -> None:
+    if (wanted := format.input_format(tensors, shape)) is None:
+        raise ValueError(f"this {format.name} layer takes only floats, not {x.format}")
+    if (x.format, x.shape[-1]) != (wanted, shape[1]):
+        raise ValueError(
+            f"this {format.name} layer takes {wanted} of width {shape[1]}, "
+            f"but the producer made {x.format} of width {x.shape[-1]}"
+        )
+    x.check()
 
 
 def _plan_linear(
@@ -109,7 +120,7 @@ def _plan_linear(
 ) -> Tensor:
     format, tensors = checked(weight, spec, n, k)
     expect_rows(f"this {format.name} layer", input, k)
-    bias, shape = _checked_bias(plan, bias, n, input.dtype), (*input.shape[:-1], n)
+    bias, shape = checked_bias(plan, bias, n, input.dtype), (*input.shape[:-1], n)
     if not input.numel():
         return plan.empty(shape, input.dtype)
     return plan.reshape(format.plan_linear(plan, plan.rows(input), tensors, bias, (n, k)), *shape)
@@ -130,15 +141,8 @@ def _plan_multiply(
 ) -> Tensor:
     x = Activations(input, scales, block_scales, made, dtype)
     format, tensors = checked(weight, spec, n, k)
-    if (wanted := format.input_format(tensors, (n, k))) is None:
-        raise ValueError(f"this {format.name} layer takes only floats, not {made}")
-    if (made, x.shape[-1]) != (wanted, k):
-        raise ValueError(
-            f"this {format.name} layer takes {wanted} of width {k}, "
-            f"but the producer made {made} of width {x.shape[-1]}"
-        )
-    x.check()
-    bias = _checked_bias(plan, bias, n, dtype)
+    expect_input(x, format, tensors, (n, k))
+    bias = checked_bias(plan, bias, n, dtype)
     y = format.plan_multiply(plan, plan_matrix(plan, x), tensors, bias, dtype)
     return plan.reshape(y, *input.shape[:-1], n)
 

@@ -14,7 +14,7 @@ from narrowlab.ops.elementwise import modulation, residual, rope
 from narrowlab.ops.matrix import Matrix
 from narrowlab.ops.quantize import produce, quantize_tokens, reference
 from narrowlab.ops.quantize.spec import Operands, Spec
-from narrowlab.ops.scaled_gemm import decode, gradient, scaled_gemm
+from narrowlab.ops.scaled_gemm import decode, gradient, joint, scaled_gemm
 from narrowlab.results.wording import describe
 from narrowlab.runtime.plan import replaced
 
@@ -39,6 +39,7 @@ def examples(x: torch.Tensor) -> dict[str, tuple[Op, *tuple[Any, ...]]]:
     chosen = torch.arange(8, device=x.device).view(4, 2) % 3
     up, down = weight_only.quantize(x[:256], 4), weight_only.quantize(x[:, :32].repeat(4, 1), 4)
     mixture = experts.Mixture(4, experts.Stack(up), experts.Stack(down), experts.Gate("swiglu"))
+    adapted = joint.Layer(0, int8, x[0], [joint.Adapter(x[:8], x[:, :8], 0.05)])
     return {
         "rotate and quantize": (quantize_tokens, x, "int8", 256),
         "producer": (produce, x, Operands(), Spec("layer", 1e-5, "e4m3", 1, None, dtype)),
@@ -46,6 +47,7 @@ def examples(x: torch.Tensor) -> dict[str, tuple[Op, *tuple[Any, ...]]]:
         "widen NVFP4": (decode.widen, fp4),
         "dequantize FP8": (decode.dequantize, fp8, dtype),
         "int8 GEMM": (scaled_gemm, int8, int8, x[0], dtype),
+        "joined GEMMs with adapters": (joint.joint_gemm, [int8], [adapted] * 2, 256, dtype),
         "packed GEMM, few tokens": (scaled_gemm, four, packed, x[0], dtype),
         "FP8 GEMM": (scaled_gemm, fp8, fp8._replace(codes=fp8.codes.T), x[0], dtype),
         "NVFP4 GEMM": (scaled_gemm, fp4, fp4, x[0], dtype),

@@ -1,19 +1,27 @@
-"""The end of a branch: normalize it, gate it, and add it to the stream."""
+"""The end of a branch: normalize it if need be, gate it, and add it to the stream."""
 
 from typing import Any
 
 from torch import Tensor
 from torch.nn import functional
 
+from narrowlab.ops.arguments import expect
 from narrowlab.ops.dispatch import Impl, Op, in_triton
 from narrowlab.ops.entry import Entry
 from narrowlab.ops.self_check import ROWS
 from narrowlab.runtime.builder import PlanBuilder
 
 
-def reference(x: Tensor, branch: Tensor, weight: Tensor, gate: Tensor | None, eps: float) -> Tensor:
-    """x + gate·RMSNorm(branch)·weight, in fp32, rounded once to the dtype of (B, S, D) `x`."""
-    normed = functional.rms_norm(branch.float(), x.shape[-1:], weight.float(), eps)
+def reference(
+    x: Tensor, branch: Tensor, weight: Tensor | None, gate: Tensor | None, eps: float
+) -> Tensor:
+    """x + gate·RMSNorm(branch)·weight, in fp32, rounded once to the dtype of (B, S, D) `x`.
+
+    With no `weight` there is no norm.
+    """
+    normed = branch.float()
+    if weight is not None:
+        normed = functional.rms_norm(normed, x.shape[-1:], weight.float(), eps)
     return (x + (normed if gate is None else gate * normed)).to(x.dtype)
 
 
@@ -22,14 +30,19 @@ def first_tokens(*arguments: Any) -> tuple[Any, ...]:
 
 
 def _plan(
-    plan: PlanBuilder, x: Tensor, branch: Tensor, weight: Tensor, gate: Tensor | None, eps: float
+    plan: PlanBuilder,
+    x: Tensor,
+    branch: Tensor,
+    weight: Tensor | None,
+    gate: Tensor | None,
+    eps: float,
 ) -> Tensor:
     """`gate` broadcasts against `x`."""
-    if x.ndim != 3 or branch.shape != x.shape or weight.shape != x.shape[2:]:
-        raise ValueError(
-            "the stream and its branch must be (B, S, D) and the weight (D,), "
-            f"not {tuple(x.shape)} and {tuple(branch.shape)} and {tuple(weight.shape)}"
-        )
+    if x.ndim != 3 or branch.shape != x.shape:
+        found = f"{tuple(x.shape)} and {tuple(branch.shape)}"
+        raise ValueError(f"the stream and its branch must be (B, S, D), not {found}")
+    if weight is not None:
+        expect("weight", weight, x.shape[2:], weight.dtype)
     return op.plan(plan, x, branch, weight, None if gate is None else gate.expand(x.shape), eps)
 
 

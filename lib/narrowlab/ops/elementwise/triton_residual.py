@@ -17,7 +17,7 @@ def gated_residual(
     y: Tensor,
     x: Tensor,
     branch: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     gate: Tensor | None,
     eps: float,
 ) -> None:
@@ -51,10 +51,13 @@ def _gated_residual(
     at, live = row.to(tl.int64) * D + lane, lane < D
     branch = tl.load(branch_ptr + at, live, 0.0).to(tl.float32)
     x = tl.load(x_ptr + at, live)
-    gain = tl.load(weight_ptr + lane, live).to(tl.float32)
+    gain = 1.0
+    if weight_ptr is not None:
+        gain = tl.load(weight_ptr + lane, live).to(tl.float32)
     if gate_ptr is not None:
         item, token = (row // tokens).to(tl.int64), (row % tokens).to(tl.int64)
         gate_ptr += item * item_stride + token * token_stride
         gain *= tl.load(gate_ptr + lane * LANE_STRIDE, live).to(tl.float32)
-    normed = branch * tl.rsqrt(tl.sum(branch * branch) / D + eps)
-    tl.store(y_ptr + at, x.to(tl.float32) + normed * gain, live)
+    if weight_ptr is not None:
+        branch *= tl.rsqrt(tl.sum(branch * branch) / D + eps)
+    tl.store(y_ptr + at, x.to(tl.float32) + branch * gain, live)

@@ -13,7 +13,14 @@ from narrowlab.ops import native
 from narrowlab.ops.dispatch import Impl, Op, in_triton
 from narrowlab.ops.matrix import Matrix
 from narrowlab.ops.quantize import cpu, cuda, reference
-from narrowlab.ops.quantize.spec import ActivationType, Operands, Spec, as_matrix, output_layout
+from narrowlab.ops.quantize.spec import (
+    ActivationType,
+    Operands,
+    Spec,
+    as_matrix,
+    output_layout,
+    produced_shape,
+)
 from narrowlab.ops.self_check import ROWS
 from narrowlab.runtime.builder import PlanBuilder
 
@@ -26,7 +33,8 @@ def _tokens(plan: PlanBuilder, x: Tensor, type: ActivationType, rotation: int) -
 
 
 def _produced(plan: PlanBuilder, x: Tensor, operands: Operands, spec: Spec) -> list[Tensor]:
-    return [plan.empty(*slot) for slot in output_layout(x.shape, spec.type, spec.dtype).values()]
+    layout = output_layout(produced_shape(x, operands.passed), spec.type, spec.dtype)
+    return [plan.empty(*slot) for slot in layout.values()]
 
 
 def _sample(x: Tensor, operands: Operands, spec: Spec) -> tuple[Any, ...]:

@@ -12,7 +12,13 @@ from narrowlab.ops.arguments import FLOATS, expect
 from narrowlab.ops.entry import Entry, is_recorded
 from narrowlab.ops.quantize import produce
 from narrowlab.ops.quantize.activations import FORMATS, rotation_of
-from narrowlab.ops.quantize.spec import ActivationType, Operands, Spec, output_layout
+from narrowlab.ops.quantize.spec import (
+    ActivationType,
+    Operands,
+    Spec,
+    output_layout,
+    produced_shape,
+)
 from narrowlab.results.wording import suggest
 from narrowlab.runtime.builder import PlanBuilder
 
@@ -26,6 +32,7 @@ def _plan_producer(
     plan: PlanBuilder,
     x: Tensor,
     format: str | None,
+    passed: Tensor | None,
     up: Tensor | None,
     inv_s: Tensor | None,
     weight: Tensor | None,
@@ -52,7 +59,10 @@ def _plan_producer(
     for name, one, shape in ("up", up, x.shape), ("inv_s", inv_s, (d,)), ("weight", weight, (d,)):
         if one is not None:
             expect(name, one, shape, *FLOATS)
-    type, dtype = _types(x, format)
+    if passed is not None:
+        expect("passed", passed, (*x.shape[:-1], *passed.shape[-1:]), *FLOATS)
+    whole, (type, dtype) = produced_shape(x, passed), _types(x, format)
+    d = whole[-1]
     rotation = rotation_of(str(format), d) if type else 1
     if d % 16 and type and (type == "nvfp4" or FORMATS[str(format)][1]):
         raise ValueError(f"{format} needs a width divisible by 16, got {d}")
@@ -70,10 +80,11 @@ def _plan_producer(
         weight,
         *_term(plan, "scale", x, scale, scale_table, scale_index, scale_factor),
         *_term(plan, "shift", x, shift, shift_table, shift_index, shift_factor),
+        None if passed is None else plan.rows(passed),
     )
     spec = Spec(source, eps, type, rotation, row_scale, dtype)
     made = produce.plan(plan, plan.rows(x), operands, spec, impl=impl)
-    shapes = [shape for shape, _ in output_layout(x.shape, type, dtype).values()]
+    shapes = [shape for shape, _ in output_layout(whole, type, dtype).values()]
     return [plan.reshape(one, *shape) for one, shape in zip(made, shapes, strict=True)]
 
 
@@ -105,8 +116,8 @@ def _types(x: Tensor, format: str | None) -> tuple[ActivationType | None, torch.
     return FORMATS[format][0], x.dtype
 
 
-def _empty(x: Tensor, format: str | None, *_: Any) -> list[Tensor]:
-    layout = output_layout(x.shape, *_types(x, format))
+def _empty(x: Tensor, format: str | None, passed: Tensor | None, *_: Any) -> list[Tensor]:
+    layout = output_layout(produced_shape(x, passed), *_types(x, format))
     return [x.new_empty(shape, dtype=dtype) for shape, dtype in layout.values()]
 
 

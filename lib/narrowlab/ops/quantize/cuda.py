@@ -8,12 +8,18 @@ from torch import Tensor
 from narrowlab.numerics.sizes import ceil_div
 from narrowlab.ops.dispatch import require
 from narrowlab.ops.matrix import Matrix
-from narrowlab.ops.quantize.spec import MOST_ROW_BYTES, ActivationType, Operands, Spec
+from narrowlab.ops.quantize.spec import (
+    MOST_ROW_BYTES,
+    ActivationType,
+    Operands,
+    Spec,
+    produced_shape,
+)
 from narrowlab.runtime.builder import PlanBuilder
 from narrowlab.runtime.kernel import Kernel, cuda_kernel, type_name
 from narrowlab.runtime.target import Target
 
-FIELDS = 14 * "P" + "QQQQQQIff"  # `Arguments` in producers_input.cuh
+FIELDS = 14 * "P" + "QQQQQQIffPQ"  # `Arguments` in producers_input.cuh
 VECTORS = ("x", "up", "gains", "weight", "scale", "scale_table", "shift", "shift_table")
 
 
@@ -30,9 +36,9 @@ def quantize_tokens(
     """A GEMM of ours comes next."""
     (rows, d), dtype = x.shape, x.dtype
     spec, early = ("plain", type, rotation, False, dtype), _is_early(plan.target, rows, d, 1)
-    kernel = _kernel(plan.target, d, *spec, early, True, "BY_ALL", "BY_ALL", dtype, *7 * [None])
+    kernel = _kernel(plan.target, d, *spec, early, True, 0, "BY_ALL", "BY_ALL", dtype, *7 * [None])
     pointers = x, *10 * [None], out.codes, out.scales, out.block_scales
-    plan.launch(kernel, (rows, 1), *pointers, d, 0, 0, rows, 0, rows, rows, 0, 0)
+    plan.launch(kernel, (rows, 1), *pointers, d, 0, 0, rows, 0, rows, rows, 0, 0, None, 0)
 
 
 def produce(
@@ -43,9 +49,12 @@ def produce(
     spec: Spec,
     leads: bool = False,
 ) -> None:
-    rows, d = x.shape
-    x = _readable(plan, x)
-    given = [one if one is None else _readable(plan, one) for one in operands]
+    rows, d = produced_shape(x, operands.passed)
+    x, lead = _readable(plan, x), d - x.shape[1]
+    *given, passed = [one if one is None else _readable(plan, one) for one in operands]
+    if passed is not None:
+        is_alike = passed.dtype == x.dtype and lead % 8 == 0 == d % 8
+        require(is_alike, "needs two sources of one type, with widths divisible by 8")
     up, gains, _, weight, scale, scale_table, _, shift, shift_table, _ = given
     (scales, scale_stride), (shifts, shift_stride) = _rows(scale), _rows(shift)
     sharing = [
@@ -55,11 +64,12 @@ def produce(
     dtypes = [one if one is None else one.dtype for one in vectors]
     kind = spec.source, spec.type, spec.rotation, spec.row_scale is not None, spec.dtype
     early = _is_early(plan.target, rows, d, max(scales, shifts))
-    kernel = _kernel(plan.target, d, *kind, early, leads, *sharing, *dtypes)
+    kernel = _kernel(plan.target, d, *kind, early, leads, lead, *sharing, *dtypes)
     grid = rows + -rows % 128 if spec.type == "nvfp4" else rows, 1
     sizes = _rows(x)[1], _rows(up)[1], scale_stride, rows // scales, shift_stride, rows // shifts
     pointers = x, *given, *[*out, None, None][:3]
-    plan.launch(kernel, grid, *pointers, *sizes, rows, spec.eps, spec.row_scale or 0, strided=True)
+    rest = rows, spec.eps, spec.row_scale or 0, passed, _rows(passed)[1]
+    plan.launch(kernel, grid, *pointers, *sizes, *rest, strided=True)
 
 
 def _is_early(target: Target, rows: int, d: int, term_rows: int) -> bool:
@@ -93,6 +103,7 @@ def _kernel(
     dtype: torch.dtype,
     early: bool,
     leads: bool,
+    passed: int,
     scale_sharing: str,
     shift_sharing: str,
     *dtypes: torch.dtype | None,
@@ -115,6 +126,7 @@ def _kernel(
         "STATIC": is_static,
         "SWIZZLED": type == "nvfp4" and not leads,
         "LEADS": leads,
+        "PASSED": passed,
         "SCALE_SHARING": scale_sharing,
         "SHIFT_SHARING": shift_sharing,
     }

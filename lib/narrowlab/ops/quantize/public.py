@@ -106,6 +106,19 @@ def quantize(
     return _produce("plain", x, out_format, act_scale, inv_s, out, impl)
 
 
+def activate(
+    x: Tensor,
+    up: Tensor | None = None,
+    passed: Tensor | None = None,
+    *,
+    out_format: str | None,
+    act_scale: ActScale = None,
+) -> Any:
+    """For fused blocks: `gelu`, or with `up` `swiglu`, after the columns of any `passed`."""
+    source = "gelu" if up is None else "swiglu"
+    return _produce(source, x, out_format, act_scale, None, None, "auto", up, passed=passed)
+
+
 def _produce(
     source: str,
     x: Tensor,
@@ -119,6 +132,7 @@ def _produce(
     scale: Modulation = None,
     shift: Modulation = None,
     eps: float = 0.0,
+    passed: Tensor | None = None,
 ) -> Produced:
     """Spreads the arguments out, since a compiled graph holds no unions."""
     format = format and ALIASES.get(format, format)
@@ -133,7 +147,9 @@ def _produce(
     else:
         scaling = (None, None, True) if act_scale == "token" else (None, act_scale, False)
     terms = _parts(scale) + _parts(shift)
-    made = producer(x, format, up, inv_s, weight, *terms, *scaling, source, eps, impl, out=out)
+    made = producer(
+        x, format, passed, up, inv_s, weight, *terms, *scaling, source, eps, impl, out=out
+    )
     if out is not None or is_float:
         return made[0] if out is None else out
     return Activations(made[0], made[1], made[2] if made[2:] else None, str(format), x.dtype)

@@ -29,6 +29,8 @@ def quantize_tokens(x: Tensor, type: ActivationType, rotation: int) -> Matrix:
 def produce(x: Tensor, operands: Operands, spec: Spec) -> list[Tensor]:
     """Arithmetic is fp32, and rounds to `spec.dtype` only where written here."""
     values = _modulated(x, operands, spec).to(spec.dtype)
+    if operands.passed is not None:
+        values = torch.cat([operands.passed.to(spec.dtype), values], 1)
     if operands.gains is not None:
         values = values.float() * operands.gains.float()
     if spec.type is None:

@@ -26,10 +26,11 @@ class Spec(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """The inputs beside (M, D) x, in the order of the kernel's arguments.
+    """The inputs beside (M, D) x.
 
     A scale or shift has G rows, each serving M/G consecutive rows of x. It is multiplied by its
-    one-element factor, or added to its (D,) table.
+    one-element factor, or added to its (D,) table. The columns of `passed` come before those of
+    an activation, as they are.
     """
 
     up: Tensor | None = None
@@ -42,6 +43,11 @@ class Operands(NamedTuple):
     shift: Tensor | None = None
     shift_table: Tensor | None = None
     shift_factor: Tensor | None = None
+    passed: Tensor | None = None
+
+
+def produced_shape(x: Tensor, passed: Tensor | None) -> tuple[int, ...]:
+    return (*x.shape[:-1], x.shape[-1] + (0 if passed is None else passed.shape[-1]))
 
 
 def output_layout(

@@ -1,7 +1,9 @@
 """Planning `csrc/int8_gemm.cu`, with the tile that suits the shape."""
 
+from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple
+from itertools import starmap
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +20,7 @@ from narrowlab.runtime.target import Target
 SHARED_BYTES = 227 << 10
 BAND_BYTES = 12 << 20  # of a, which should stay in L2 while b goes by
 STEP, BOX_ROWS, BOX_BYTES = 128, 16, 2048
+MOST_PRODUCTS, MOST_ADAPTERS = 6, 36  # which fit the 4 KB that a kernel's arguments may take
 
 
 class Tile(NamedTuple):
@@ -46,15 +49,32 @@ TILES = (
 )
 
 
+class Lowered(NamedTuple):
+    """Adds strength·tokens·upᵀ to a product. `csrc/int8_adapters.cuh` has its needs."""
+
+    tokens: Tensor  # of M rows
+    start: int  # the first of its `rank` columns there
+    up: Tensor  # (N, rank)
+    strength: float
+
+
+class Product(NamedTuple):
+    y: Tensor
+    a: Matrix
+    b: Matrix
+    bias: Tensor | None = None
+    adapters: Sequence[Lowered] = ()
+
+
 @cache
-def choose_tile(m: int, n: int, rotation: int, sms: int) -> Tile:
+def choose_tile(sizes: tuple[tuple[int, int], ...], rotation: int, sms: int) -> Tile:
     """The least time by a model fitted on an H100: waves of tiles, in cycles for each step of K."""
 
     def cycles(tile: Tile) -> float:
         fetched = (tile.m / tile.cluster_n + tile.n / tile.cluster_m) * STEP
         # Arithmetic or L2 sets the pace, and each byte also costs power, and so clock speed.
         step = max(tile.m * tile.n / 32, fetched / 48) + fetched / 200
-        return ceil_div(tile.blocks(m, n), sms) * step
+        return ceil_div(sum(starmap(tile.blocks, sizes)), sms) * step
 
     return min((tile for tile in TILES if tile.n % rotation == 0), key=cycles)
 
@@ -70,34 +90,62 @@ def scaled_gemm(
     tile: Tile | None = None,
 ) -> None:
     """Beyond the op, this can do without the scales of `b`, and rotate the rows of its result."""
-    require(a.is_integer and b.is_integer, "needs int8 operands")
+    launch(plan, [Product(y, a, b, bias)], rotation, tile)
+
+
+def launch(
+    plan: PlanBuilder, products: list[Product], rotation: int = 1, tile: Tile | None = None
+) -> None:
+    """All of `products` at once. They must share K, and the types of their results and biases."""
+    (y, a, _, bias, _), sms = products[0], plan.target.multiprocessors
+    sizes, is_boxed = [], y.itemsize == 2
+    for one in products:
+        require(one.a.is_integer and one.b.is_integer, "needs int8 operands")
+        m, n = one.y.shape
+        sizes.append((m + -m % 64, n))
+        is_boxed &= n % 8 == 0
     require(plan.target.capability == HOPPER, "needs a Hopper GPU")
-    require(a.k % 16 == 0 and dtype != torch.float64, "needs K divisible by 16, and no float64")
-    (m, n), sms, b = y.shape, plan.target.multiprocessors, unpacked(plan, b)
-    tile = tile or choose_tile(m + -m % 64, n, rotation, sms)
-    is_boxed = dtype.itemsize == 2 and n % 8 == 0
-    kernel = _kernel(
-        plan.target, tile, is_boxed, rotation, dtype, None if bias is None else bias.dtype
-    )
-    maps = (
-        TensorMap(a.codes, box_rows(tile.m, m, tile.cluster_n)),
-        TensorMap(b.codes, tile.n // tile.cluster_m),
-    )
+    require(a.k % 16 == 0 and y.dtype != torch.float64, "needs K divisible by 16, and no float64")
+    tile = tile or choose_tile(tuple(sizes), rotation, sms)
     band = ceil_div(min(max(BAND_BYTES // a.k, 1024), 2048), tile.m * tile.cluster_m)
-    values = *maps, TensorMap(y, BOX_ROWS) if is_boxed else None, a.scales, b.scales, bias, y
-    plan.launch(kernel, (min(tile.blocks(m, n), sms - sms % 2), 1), *values, m, n, a.k, band)
+    types = y.dtype, None if bias is None else bias.dtype
+    values: list[Any] = []
+    adapters: list[Lowered] = []
+    blocks = 0
+    for y, a, b, bias, own in products:
+        (m, n), b = y.shape, unpacked(plan, b)
+        values.append(TensorMap(a.codes, box_rows(tile.m, m, tile.cluster_n)))
+        values.append(TensorMap(b.codes, tile.n // tile.cluster_m))
+        values += TensorMap(y, BOX_ROWS) if is_boxed else None, a.scales, b.scales, bias
+        values += y, m, n, a.k, band, len(adapters), len(adapters) + len(own), 0
+        adapters += own
+        blocks += tile.blocks(m, n)
+    for tokens, start, up, strength in adapters:
+        require(up.numel() < 2**30, "needs adapters of under 2³⁰ weights")
+        values += tokens, up, tokens.shape[1], start, up.shape[1], strength
+    room = MOST_ADAPTERS if adapters else 0  # always as much, so that one kernel serves any stack
+    values += [None, None, 0, 0, 0, 0.0] * (room - len(adapters))
+    kernel = _kernel(plan.target, tile, len(products), room, is_boxed, rotation, *types)
+    plan.launch(kernel, (min(blocks, sms - sms % 2), 1), *values)
 
 
 @cache
 def _kernel(
-    target: Target, tile: Tile, is_boxed: bool, rotation: int, *dtypes: torch.dtype | None
+    target: Target,
+    tile: Tile,
+    products: int,
+    adapters: int,
+    is_boxed: bool,
+    rotation: int,
+    *dtypes: torch.dtype | None,
 ) -> Kernel:
     stages = next(count for count in range(8, 0, -1) if tile.shared_bytes(count) <= SHARED_BYTES)
     defines: dict[str, int | str] = dict(
         zip(("TILE_M", "TILE_N", "CLUSTER_M", "CLUSTER_N"), tile, strict=True)
     )
     defines |= {"STAGES": stages, "BOXED": is_boxed, "ROTATION": rotation}
+    defines |= {"PRODUCTS": products, "ADAPTERS": adapters}
     defines |= dict(zip(("OUT_TYPE", "BIAS_TYPE"), map(type_name, dtypes), strict=True))
     defines["BF16"] = dtypes[0] != torch.float16
-    layout = "TTTPPPPiiii", 2 * tile.m + 128
+    layout = "TTTPPPPiiiiiiq" * products + "PPiiif" * adapters, 2 * tile.m + 128
     return cuda_kernel(target, "int8_gemm", *layout, defines, tile.shared_bytes(stages))
