@@ -13,8 +13,8 @@ from narrowlab.ops.dispatch import FallbackWarning
 class Fused(nn.Module):
     """Its sibling base is a library's own class, whose code runs where fusing would be wrong."""
 
-    @staticmethod
-    def why_not(block: Any) -> str | None:
+    @classmethod
+    def why_not(cls, block: Any) -> str | None:
         """What `block` would stop doing if it ran fused. Asked again on every call."""
         raise NotImplementedError
 
@@ -46,9 +46,19 @@ def _warn(reason: str) -> None:
 def is_watched(*modules: nn.Module) -> bool:
     """Whether any has a hook or a replaced forward, which reading its weights would bypass."""
     return any(
-        module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__
+        module._forward_hooks or module._forward_pre_hooks or _is_replaced(module)
         for module in modules
     )
+
+
+def _is_replaced(module: nn.Module) -> bool:
+    """A hook that has been removed leaves the class's own method behind."""
+    return "forward" in module.__dict__ and not is_own_forward(module, module.forward)
+
+
+def is_own_forward(module: nn.Module, function: Any) -> bool:
+    is_bound = getattr(function, "__self__", None) is module
+    return is_bound and function.__func__ is type(module).forward
 
 
 def format_for(*layers: nn.Module) -> str | None:

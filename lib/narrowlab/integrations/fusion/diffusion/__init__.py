@@ -1,0 +1,1 @@
+"""The parts from which the fused blocks of diffusion transformers are built."""
