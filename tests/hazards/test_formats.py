@@ -56,6 +56,11 @@ def test_a_format_passes(name, hazard, where):
     assert run(hazards.CHECKS[hazard], subject_for(name, where))
 
 
+@pytest.mark.parametrize("name", ["qint8", "qint4"])
+def test_quantos_cpu_kernels_are_given_any_layout(name):
+    assert run(hazards.CHECKS["Layout"], subject_for(name, "cpu"))
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_inductor_compiles_one_graph_for_ten_batch_sizes(name, device):
     assert run(usage.compiles, subject_for(name, device, "inductor"))

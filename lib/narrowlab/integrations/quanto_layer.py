@@ -29,6 +29,8 @@ class QLinear(LibraryLinear, quanto.QLinear):  # type: ignore[misc]
         is_packed_mm = input.is_cpu and (self.format.name, input.dtype) == ("qint8", torch.bfloat16)
         if is_packed_mm and self.in_features % 16:  # for which quanto's choice of kernel segfaults
             weight = weight.dequantize()
+        if input.is_cpu:
+            input = _aligned(input)
         # quanto 0.2.7 adds the bias as a second step too, but forgets to in its FP8 CUDA path.
         y = functional.linear(input, weight)
         return y if self.bias is None else y + self.bias
@@ -64,6 +66,12 @@ class QLinear(LibraryLinear, quanto.QLinear):  # type: ignore[misc]
         memo[id(self)] = copy = object.__new__(type(self))
         copy.__setstate__(deepcopy(self.__getstate__(), memo))
         return copy
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """The CPU kernels that quanto takes refuse other strides, and segfault on other addresses."""
+    is_odd = not torch.compiler.is_compiling() and x.data_ptr() % 64
+    return x.clone(memory_format=torch.contiguous_format) if is_odd else x.contiguous()
 
 
 def _copied(tensor: Any) -> Tensor:
