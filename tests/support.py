@@ -1,6 +1,7 @@
 """What several test files share."""
 
 import copy
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,13 @@ from narrowlab.runtime.target import target_of
 
 ROOT = Path(__file__).resolve().parents[1]
 NAMES = [format.name for format in OURS]
+# These differ from another format in their width alone.
+OTHER_WIDTHS = re.compile("convrotint[2567]|codebook([12567]|[23]a4)")
+
+
+def with_slow(values, is_slow):
+    """Parameters, of which `make test-slow` takes those that add little."""
+    return [pytest.param(one, marks=[pytest.mark.slow] * bool(is_slow(one))) for one in values]
 
 
 def error(actual, expected):

@@ -211,6 +211,7 @@ def test_a_format_with_a_triton_kernel_travels_from_its_cell(tmp_path, device):
     assert {row.reason for row in store.read(tmp_path / "run").rows} == {None}
 
 
+@pytest.mark.slow  # the released notebook runs the same cells
 def test_vram_drift_through_the_command_line(tmp_path, open_offline):
     command = [sys.executable, "-m", "narrowlab.cli", "run", "vram_drift", "-p", "device", "cpu"]
     command += ["-p", "dtype", "fp32", "-p", "iterations", "1", "-p", "cache", "warm"]
@@ -257,6 +258,7 @@ def test_doctor_says_what_works_and_why_not(device):
     assert re.search("packed GEMM, few tokens, triton_tma +(works|no: )", lines)
 
 
+@pytest.mark.slow  # the released notebook runs the same cells
 def test_ffn_runs_and_says_why_the_kernels_do_not(tmp_path, open_offline):
     done = papermill("ffn.ipynb", tmp_path, "-p", "device", "cpu", "-p", "cache", "warm")
     assert done.returncode == 0, done.stderr
@@ -268,7 +270,7 @@ def test_ffn_runs_and_says_why_the_kernels_do_not(tmp_path, open_offline):
     assert page.locator("#skipped").get_by_text("needs an NVIDIA GPU").count() == 4
 
 
-@pytest.mark.xdist_group("ddpm")  # beside the other notebooks, not after them
+@pytest.mark.slow
 def test_images_draws_with_real_weights_and_names_its_perceptual_distance(tmp_path, open_offline):
     from huggingface_hub import snapshot_download
 

@@ -97,6 +97,7 @@ def test_a_run_in_which_every_contender_failed_exits_with_1(run):
     assert done.returncode == 1 and done.stderr.endswith("error: nothing was measured beside abs\n")
 
 
+@slow
 def test_a_run_in_which_every_contender_was_skipped_says_why(run):
     done = run("-p", "M", "2", ACT="raise bench.Skipped('it needs a package')")
     assert done.returncode == 0 and done.stdout.endswith("Skipped: it needs a package\n")

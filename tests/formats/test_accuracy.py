@@ -8,7 +8,7 @@ import torch
 from narrowlab.bench.layers import frozen_linear, gaussian_case
 from narrowlab.formats.registry import BY_NAME
 from narrowlab.nn.storage import resident_bytes
-from support import NAMES, error, quantized
+from support import NAMES, OTHER_WIDTHS, error, quantized, with_slow
 
 
 def lloyd_max(distortion):
@@ -68,7 +68,7 @@ def exact(outliers, device):
     return (x.float() @ weight.float().T).bfloat16()
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", with_slow(NAMES, OTHER_WIDTHS.fullmatch))
 def test_size_and_errors_are_no_worse_than_upstream(name, device):
     bits, weight_error, *output_errors = UPSTREAM[name]
     dense = frozen_linear(case(0)[0].to(device))

@@ -1,6 +1,5 @@
 """Each of our formats passes each check of `nl.check_format`, on the CPU and on the GPU."""
 
-import re
 from functools import cache
 
 import pytest
@@ -11,13 +10,11 @@ from narrowlab.bench.runner import Skipped
 from narrowlab.formats.registry import resolve
 from narrowlab.hazards import order, usage
 from narrowlab.hazards.subject import Subject
-from support import NAMES
+from support import NAMES, OTHER_WIDTHS, with_slow
 
 pytestmark = pytest.mark.filterwarnings("error::narrowlab.ops.dispatch.FallbackWarning")
 
 FAMILIES = ["convrot8", "convrotint4", "convrot4", "w8a8fp8", "w4a16", "codebook4a4"]
-# These differ from another format in their width alone, so on a CPU `make test-slow` has them.
-OTHER_WIDTHS = re.compile("convrotint[2567]|codebook([12567]|[23]a4)")
 MARKS = {
     "Launch": [pytest.mark.gpu],
     "Size": [pytest.mark.gpu, pytest.mark.xdist_group("tens of gigabytes")],
@@ -61,7 +58,7 @@ def test_quantos_cpu_kernels_are_given_any_layout(name):
     assert run(hazards.CHECKS["Layout"], subject_for(name, "cpu"))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", with_slow(FAMILIES, lambda one: one not in ("convrot8", "w4a16")))
 def test_inductor_compiles_one_graph_for_ten_batch_sizes(name, device):
     assert run(usage.compiles, subject_for(name, device, "inductor"))
 

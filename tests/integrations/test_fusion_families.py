@@ -13,7 +13,7 @@ import narrowlab as nl
 from families_support import FAMILIES, step, transformer, variant
 from narrowlab.integrations.fusion import fusable_blocks
 from narrowlab.ops.dispatch import FallbackWarning, trace
-from support import error, tokens
+from support import error, tokens, with_slow
 
 pytestmark = pytest.mark.filterwarnings(
     "error::narrowlab.ops.dispatch.FallbackWarning", "error:left unfused"
@@ -88,7 +88,7 @@ def test_bf16_is_no_further_from_fp32_when_fused(family, device):
     assert error(fused, step(dense)) < 1.1 * error(plain, step(dense))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", with_slow(FAMILIES, lambda one: one != "flux"))
 def test_blocks_compile_whole_with_their_adapters_and_pickle(family, device):
     model = variant(transformer(family).to(device, torch.bfloat16), "convrot8", fuse=True)
     assert torch.equal(step(pickle.loads(pickle.dumps(model))), step(model))

@@ -14,7 +14,7 @@ from narrowlab.runtime import device, nvrtc
 from narrowlab.runtime.builder import PlanBuilder
 from narrowlab.runtime.plan import Launch, replaced
 from narrowlab.runtime.target import Target
-from support import tokens
+from support import tokens, with_slow
 
 pytest.importorskip("triton")
 pytestmark = [
@@ -54,7 +54,7 @@ def planned_layer(architecture, name, m, k=3072, n=3072):
 
 @pytest.mark.parametrize(
     "architecture",
-    [80, 90, 120, *(pytest.param(one, marks=pytest.mark.slow) for one in (86, 89, 100, 103, 121))],
+    with_slow(TARGETS, lambda one: one not in (80, 90)),
 )
 def test_every_implementation_compiles_or_has_a_reason_of_its_own(architecture):
     for op, *arguments in EXAMPLES.values():
@@ -100,7 +100,7 @@ def test_a_codebook_layer_needs_few_kernels_for_all_lengths():
     assert len({one for m in lengths for one in kernels(planned_layer(90, "codebook4", m))}) == 9
 
 
-@pytest.mark.parametrize("architecture", [86, 90])
+@pytest.mark.parametrize("architecture", [pytest.param(86, marks=pytest.mark.slow), 90])
 @pytest.mark.parametrize(
     "name",
     ["int4g32", "w4a16", "w8a16", "codebook4", "codebook4a4", "convrotint7", "convrotbitnet"],

@@ -40,7 +40,7 @@ def test_a_chain_that_computes_something_else_is_wrong(monkeypatch, tmp_path):
     assert chain(tmp_path / "b").reason.startswith("its error is")
 
 
-@pytest.mark.xdist_group("notebooks")
+@pytest.mark.slow  # the released notebook runs the same cells
 def test_the_notebook_runs_and_its_report_works_offline(tmp_path, open_offline):
     done = papermill("adaln.ipynb", tmp_path, "-p", "device", "cpu", "-p", "cache", "warm")
     assert done.returncode == 0, done.stderr

@@ -8,7 +8,7 @@ from narrowlab.results import store
 from narrowlab.views.palette import COLOURS, colour
 from narrowlab.views.report import draw
 from results_support import CONTENDERS, synthetic
-from support import NAMES, ROOT
+from support import NAMES, ROOT, with_slow
 
 REFERENCES = sorted((ROOT / "reports" / "reference").glob("*/result.json"))
 RELEASED = sorted((ROOT / "tests" / "released").glob("results/*/result.json"))
@@ -75,8 +75,15 @@ def test_drawing_does_not_import_torch(tmp_path):
     assert (tmp_path / "report.html").exists()
 
 
+def is_second_of_its_study(path):
+    name = path.parent.name
+    return name.startswith("micro_") or any(one.parent.name == name for one in RELEASED)
+
+
 @pytest.mark.parametrize(
-    "path", REFERENCES + RELEASED, ids=lambda path: "/".join(path.parts[-3:-1])
+    "path",
+    with_slow(REFERENCES, is_second_of_its_study) + RELEASED,
+    ids=lambda path: "/".join(path.parts[-3:-1]),
 )
 def test_reference_runs_draw_offline(path, tmp_path, open_offline):
     report = draw(store.read(path))
