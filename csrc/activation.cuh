@@ -2,8 +2,13 @@
 #pragma once
 
 __device__ inline float activate(float z, bool is_silu) {
-  const float logit = is_silu ? z : z * (1.59576912f + 0.0713548163f * z * z);
-  return __fdividef(z, 1.f + __expf(-logit));
+  constexpr float MINUS_LOG2_E = -1.44269504f;
+  const float slope = fmaf(z * z, MINUS_LOG2_E * 0.0713548163f, MINUS_LOG2_E * 1.59576912f);
+  float part = z * (is_silu ? MINUS_LOG2_E : slope);
+  // `__expf` would spend three more instructions on subnormals, which adding 1 loses anyway.
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(part));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(part) : "f"(1.f + part));
+  return z * part;
 }
 
 // gpt-oss's. Unlike `fminf`, these comparisons keep a NaN.

@@ -10,22 +10,26 @@
 // lead of one step, so that each of them packs while the other multiplies.
 //
 // A launch takes PRODUCTS of these, which share K. Their tiles form one queue, so a short product
-// leaves no multiprocessor idle. With room for ADAPTERS, each may add some to its sums.
+// leaves no multiprocessor idle. With room for ADAPTERS, each may add some to its sums. With
+// RESIDUAL, each box is added to a stream on its way out, while the tensor cores go on.
 //
 // K is a multiple of 16. With BOXED, y is 16-bit and N a multiple of 8. With a ROTATION above 1,
 // the rows of y are rounded and then rotated.
 #include "epilogue.cuh"
 #include "hopper.cuh"
 #include "int8_adapters.cuh"
+#include "int8_residual.cuh"
 #include "rotation.cuh"
 #include "streaming.cuh"
 #include "wgmma.cuh"
 
 constexpr int GROUPS = TILE_M / 64, WARPS = 4 * GROUPS;  // that multiply
+constexpr int REGISTERS = ADAPTERS ? 240 : 232;  // of each of their threads, if there are two groups
 constexpr int CLUSTER = CLUSTER_M * CLUSTER_N;
 constexpr int STEP = 128, A_BYTES = TILE_M * STEP, STAGE_BYTES = (TILE_M + TILE_N) * STEP;
-constexpr int SUMS = TILE_N / 2;                       // of a thread
-constexpr int BOXES = TILE_N / 64, BOX_BYTES = 2048;  // of a warp, each 16 rows by 64 columns
+constexpr int SUMS = TILE_N / 2, CHANNELS = (TILE_N + 31) / 32;  // of a thread
+constexpr int BOXES = (TILE_N + 63) / 64, BOX_BYTES = 2048;  // of a warp: 16 rows by 64 columns
+constexpr int TURNS = RESIDUAL ? 2 : 1, SENDS = BOXES * TURNS;  // the steps that they take to leave
 
 // Shared memory: the ring, two boxes for each warp, and the barriers.
 constexpr int BOXES_AT = STAGES * STAGE_BYTES, BARRIERS_AT = BOXES_AT + WARPS * 2 * BOX_BYTES;
@@ -45,6 +49,9 @@ struct Arguments {
   Product products[PRODUCTS];
 #if ADAPTERS
   Adapter adapters[ADAPTERS];
+#endif
+#if RESIDUAL
+  Residual residuals[PRODUCTS];
 #endif
 
   __device__ const Product& operator[](u32 part) const { return products[PRODUCTS > 1 ? part : 0]; }
@@ -126,13 +133,13 @@ struct Outbox {
   const u32 boxes_at = BOXES_AT + warp * 2 * BOX_BYTES;
   u32 pairs[SUMS / 2];
   int part = 0, row = -1, column;  // of `pairs`
-  Channel channels[TILE_N / 32];
+  Channel channels[CHANNELS];
   float token_scales[2];
 
   __device__ void load_scales(const Tiles& tile) {
     const Product& product = tile.product();
 #pragma unroll
-    for (int i = 0; i < TILE_N / 32; ++i) {
+    for (int i = 0; i < CHANNELS; ++i) {
       const int index = min(tile.column + 32 * i + int(lane), product.n - 1);
       channels[i] = load_channel(product.b_scales, product.bias, index);
     }
@@ -140,6 +147,19 @@ struct Outbox {
     for (int i = 0; i < 2; ++i)
       token_scales[i] =
           product.a_scales[min(tile.row + 16 * warp + 8 * i + lane / 4, product.m - 1u)];
+  }
+
+  __device__ void fetch_ahead(const Tiles& tile) const {
+    const Product& product = tile.product();
+    const int first = tile.row + 16 * warp;
+#if RESIDUAL
+    if (!NO_FETCH) arguments.residuals[tile.part].fetch_ahead(first, tile.column, product.m, product.n);
+#endif
+#if ADAPTERS
+#pragma unroll 1
+    for (int i = product.first_adapter; i < product.end_adapter; ++i)
+      if (!NO_WARM) arguments.adapters[i].fetch_ahead(first, tile.column, product.m, product.n);
+#endif
   }
 
   // Every thread needs a quarter of the channels. They borrow the room of a box.
@@ -150,7 +170,7 @@ struct Outbox {
   __device__ void share_scales() {
     await_stores<0>();
 #pragma unroll
-    for (int i = 0; i < TILE_N / 32; ++i) shared_channels()[32 * i + lane] = channels[i];
+    for (int i = 0; i < CHANNELS; ++i) shared_channels()[32 * i + lane] = channels[i];
     __syncwarp();
   }
 
@@ -186,22 +206,47 @@ struct Outbox {
     }
   }
 
-  __device__ void send(int box) {
+  // The last box overlaps the one before it, unless TILE_N is a multiple of 64.
+  __device__ void send(int step) {
     if (!BOXED || row < 0) return;
-    const u32 buffer = shared_address(memory) + boxes_at + box % 2 * BOX_BYTES;
-    await_stores<1>();
+    const int box = step / TURNS, turn = step % TURNS, first = min(64 * box, TILE_N - 64);
+    const u32 at = boxes_at + box % 2 * BOX_BYTES, buffer = shared_address(memory) + at;
+    if (turn == 0) {
+      await_stores<1>();
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      store_tiles(buffer + lane % 16 * 128 + ((2 * i + lane / 16) ^ lane % 8) * 16,
-                  pairs + 16 * box + 4 * i);
-    store_box(arguments[part].y_boxes, 2 * (column + 64 * box), row, buffer);
+      for (int i = 0; i < 4; ++i)
+        store_tiles(buffer + lane % 16 * 128 + ((2 * i + lane / 16) ^ lane % 8) * 16,
+                    pairs + first / 4 + 4 * i);
+    }
+#if RESIDUAL
+    add_to_stream(reinterpret_cast<uint4*>(memory + at), 8 * turn, column + first);
+#endif
+    if (turn == TURNS - 1) store_box(arguments[part].y_boxes, 2 * (column + first), row, buffer);
   }
+
+#if RESIDUAL
+  // Eight rows of a box, from `top` on. More at once would spill. Each eight lanes take a row.
+  __device__ void add_to_stream(uint4* box, u32 top, u32 left) const {
+    const u32 m = arguments[part].m, n = arguments[part].n, own = min(left + lane % 8 * 8, n - 8);
+    Residual::Terms terms[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      terms[i] = arguments.residuals[part].load(min(row + top + 4 * i + lane / 8, m - 1), own, n);
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const u32 line = top + 4 * i + lane / 8;
+      uint4& y = box[8 * line + (lane ^ line) % 8];
+      y = terms[i](y);
+    }
+  }
+#endif
 };
 
 __device__ inline void multiply(const Arguments& arguments, u32 warp) {
   const int steps = (arguments[0].k - 1) / STEP + 1, group = warp / 4;
   // On a short K, the first group could lap the second.
-  const bool staggers = GROUPS == 2 && steps > STAGES + BOXES + 1;
+  const bool staggers = GROUPS == 2 && steps > STAGES + SENDS + 1;
   Outbox outbox{arguments, warp};
   Stage stage;
   Barrier last_read;
@@ -230,17 +275,18 @@ __device__ inline void multiply(const Arguments& arguments, u32 warp) {
   await_previous_kernel();
   for (Tiles tile(arguments); tile.next();) {
 #pragma unroll
-    for (int step = 0; step < BOXES; ++step) {
+    for (int step = 0; step < SENDS; ++step) {
       if (step == 0 || step < steps) start(step);
       outbox.send(step);
     }
     outbox.load_scales(tile);
 #pragma unroll 1
-    for (int step = BOXES; step < steps; ++step) {
+    for (int step = SENDS; step < steps; ++step) {
       if (staggers && group == 1 && step == steps - 1) asm volatile("bar.sync 1, 256;");
       start(step);
     }
     if (staggers && group == 0) asm volatile("bar.arrive 1, 256;");
+    outbox.fetch_ahead(tile);
     outbox.share_scales();
     await_batches<0>();
     settle(sums);
@@ -248,7 +294,7 @@ __device__ inline void multiply(const Arguments& arguments, u32 warp) {
     outbox.take(sums, tile);
   }
 #pragma unroll
-  for (int box = 0; box < BOXES; ++box) outbox.send(box);
+  for (int step = 0; step < SENDS; ++step) outbox.send(step);
   await_stores<0>();
 }
 
@@ -268,10 +314,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1) __cluster_dims
   if (CLUSTER > 1) sync_cluster();
 
   if (warp < WARPS) {
-    if (GROUPS == 2) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    if (GROUPS == 2) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(REGISTERS));
     multiply(arguments, warp);
   } else {
-    if (GROUPS == 2) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (GROUPS == 2) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(504 - 2 * REGISTERS));
     if (threadIdx.x == 32 * WARPS) fetch(arguments);
     __syncwarp();
   }

@@ -18,6 +18,18 @@ __device__ inline float rounded(float value) {
   return ROTATION > 1 && isinf(result) ? value : result;
 }
 
+// Few wide rows fit a multiprocessor, and memory would idle while they are worked on.
+__device__ inline void fetch_ahead(const Arguments& arguments) {
+  const u32 row = own_row() + (BACKWARDS ? -AHEAD : AHEAD), column = threadIdx.x * VALUES;
+  if (row >= arguments.rows || column >= D) return;
+  const auto fetch = [&](const void* tensor, u64 stride, u32 at, int bytes) {
+    prefetch(static_cast<const u8*>(tensor) + (row * stride + at) * bytes);
+  };
+  if (column < PASSED) return fetch(arguments.passed, arguments.passed_stride, column, BYTES<X_TYPE>);
+  fetch(arguments.x, arguments.x_stride, column - PASSED, BYTES<X_TYPE>);
+  if (UP_TYPE != ABSENT) fetch(arguments.up, arguments.up_stride, column - PASSED, BYTES<UP_TYPE>);
+}
+
 template <class Summand>
 __device__ inline float row_mean(float (&partials)[WARPS], Summand summand) {
   float sums[4] = {};  // independent chains
@@ -48,7 +60,7 @@ extern "C" __global__ void __maxnreg__(REGISTERS) producers(const Arguments argu
   __builtin_assume(threadIdx.x < THREADS);
   await_previous_kernel();
   if (LEADS) release_next_kernel();
-  const u64 row = blockIdx.x;
+  const u64 row = own_row();
   if (SWIZZLED && row >= arguments.rows) {
 #pragma unroll
     for (int run = 0; run < VALUES / RUN; ++run)
@@ -76,6 +88,7 @@ extern "C" __global__ void __maxnreg__(REGISTERS) producers(const Arguments argu
     x.load(arguments.x, row * arguments.x_stride);
     up.load(arguments.up, row * arguments.up_stride);
   }
+  if (AHEAD) fetch_ahead(arguments);
   if (EARLY) load_parameters();  // hides their latency, and costs registers
   const float given =
       STATIC && arguments.given_scale ? *arguments.given_scale : arguments.fixed_scale;

@@ -37,6 +37,9 @@ struct Arguments {
   u64 passed_stride;
 };
 
+// The kernel before this one wrote the last rows last, so they are the likeliest to be in L2.
+__device__ inline u32 own_row() { return BACKWARDS ? gridDim.x - 1 - blockIdx.x : blockIdx.x; }
+
 __device__ inline int output_column(int run, u32 thread = threadIdx.x) {
   return ROTATION > 1 ? column_after_rotation(run, thread) : (run * THREADS + thread) * RUN;
 }
@@ -83,7 +86,7 @@ struct TermShare {
   float factor;
 
   __device__ void load(const TermParts& parts, const TermRows& rows) {
-    const u32 row = SHARING == BY_SOME ? blockIdx.x / rows.repeat : blockIdx.x;
+    const u32 row = SHARING == BY_SOME ? own_row() / rows.repeat : own_row();
     values.load(parts.values, SHARING == BY_ALL ? 0 : row * rows.stride);
     table.load(parts.table);
     if (TYPE == FLOAT8_E4M3FN) factor = *parts.factor;

@@ -39,9 +39,9 @@ __device__ inline Scaling rescale(float (&values)[VALUES], float given) {
 // The swizzle's padding is written too: columns beyond D hold zeros, and so get a zero scale.
 __device__ inline void store_block_scale(const Arguments& arguments, int column, u8 code) {
   if (SWIZZLED && column < (D + 63) / 64 * 64)
-    arguments.block_scales[swizzled_offset(blockIdx.x, column / 16, D)] = code;
+    arguments.block_scales[swizzled_offset(own_row(), column / 16, D)] = code;
   if (!SWIZZLED && column < D)
-    arguments.block_scales[u64(blockIdx.x) * (D / 16) + column / 16] = code;
+    arguments.block_scales[u64(own_row()) * (D / 16) + column / 16] = code;
 }
 
 __device__ inline void store(const Arguments& arguments, int column, const float* values,
@@ -67,5 +67,5 @@ __device__ inline void store(const Arguments& arguments, int column, const float
     if constexpr (OUTPUT == TO_E4M3)
       words[i] = encode_e4m3(from[0], from[1]) | u32(encode_e4m3(from[2], from[3])) << 16;
   }
-  store_run<BITS>(arguments.codes, blockIdx.x, column, words);
+  store_run<BITS>(arguments.codes, own_row(), column, words);
 }

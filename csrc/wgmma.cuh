@@ -19,12 +19,13 @@ __device__ inline u64 matrix_at(u32 address) { return matrix_in(address % (1 << 
 #define SUMS_192 SUMS_128 ", " \
   "%67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, " \
   "%83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98"
-#define SUMS_256 SUMS_192 ", " \
-  "%99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, " \
-  "%110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, " \
-  "%121, %122, %123, %124, %125, %126, %127, %128, %129, %130"
+#define SUMS_208 SUMS_192 ", %99, %100, %101, %102, %103, %104, %105, %106"
+#define SUMS_224 SUMS_208 ", %107, %108, %109, %110, %111, %112, %113, %114"
+#define SUMS_240 SUMS_224 ", %115, %116, %117, %118, %119, %120, %121, %122"
+#define SUMS_256 SUMS_240 ", %123, %124, %125, %126, %127, %128, %129, %130"
 #define BIND_4(i) "+r"(sums[i]), "+r"(sums[i + 1]), "+r"(sums[i + 2]), "+r"(sums[i + 3])
-#define BIND_16(i) BIND_4(i), BIND_4(i + 4), BIND_4(i + 8), BIND_4(i + 12)
+#define BIND_8(i) BIND_4(i), BIND_4(i + 4)
+#define BIND_16(i) BIND_8(i), BIND_8(i + 8)
 #define BIND_32(i) BIND_16(i), BIND_16(i + 16)
 #define WGMMA(columns, ...)                                                  \
   if constexpr (COLUMNS == columns)                                          \
@@ -39,6 +40,9 @@ __device__ inline void wgmma(int (&sums)[COLUMNS / 2], u64 a, u64 b, u32 adds) {
   WGMMA(64, BIND_32(0));
   WGMMA(128, BIND_32(0), BIND_32(32));
   WGMMA(192, BIND_32(0), BIND_32(32), BIND_32(64));
+  WGMMA(208, BIND_32(0), BIND_32(32), BIND_32(64), BIND_8(96));
+  WGMMA(224, BIND_32(0), BIND_32(32), BIND_32(64), BIND_16(96));
+  WGMMA(240, BIND_32(0), BIND_32(32), BIND_32(64), BIND_16(96), BIND_8(112));
   WGMMA(256, BIND_32(0), BIND_32(32), BIND_32(64), BIND_32(96));
 }
 

@@ -41,6 +41,7 @@ class PlanBuilder:
         self._buffers: list[StandIn] = []  # by slot
         self._inputs = 0
         self._writes: dict[int, StandIn] = {}  # views of inputs, by the slot that they are to hold
+        self._homes: dict[int, tuple[int, int]] = {}  # of the tensors that adjoin
 
     def input(self, tensor: Tensor) -> Any:
         """The call's next tensor. All of them come before any other."""
@@ -115,6 +116,18 @@ class PlanBuilder:
         """Leave `made` in `buffer`, a contiguous start of an input. Kernels write it directly."""
         self._writes[made.slot] = self.reshape(buffer, *made.shape)
 
+    def adjoin(self, first: Any, second: Any) -> list[Any]:
+        """Two finished results, as neighbouring parts of one tensor if only kernels made them."""
+        own, size = {first.slot, second.slot}, _span(first)
+        users = [(step, slots) for step, slots in self.steps if own.intersection(slots)]
+        if size % ALIGNMENT or not users or any(type(step) is Call for step, _ in users):
+            return [first, second]
+        whole = self.empty((first.numel() + second.numel(),), first.dtype).slot
+        self._homes |= {first.slot: (whole, 0), second.slot: (whole, size)}
+        users[0][1].append(whole)
+        parts = (first, 0), (second, size)
+        return [StandIn(whole, one.shape, one.dtype, None, at) for one, at in parts]
+
     def mark(self) -> tuple[Any, ...]:
         return len(self.steps), len(self._buffers), len(self.checks), self.chosen.copy()
 
@@ -132,14 +145,18 @@ class PlanBuilder:
         scratch, size, own, written = len(buffers), 0, set(), []
         homes = list(zip(range(scratch + 1), repeat(0)))
         for slot in range(self._inputs, scratch):
+            if slot in self._homes:
+                homes[slot] = self._homes[slot]
+                continue
             if given := self._writes.get(slot):
                 if slot not in seen and given.is_dense:
                     homes[slot] = given.slot, 0
                     written.append(given.slot)
                     continue
                 self.call(Tensor.copy_, given, self.reshape(buffers[slot], *given.shape))
-            elif slot not in seen and slot in returned:  # it can be made in its final shape
-                buffers[slot] = returned[slot]
+            elif slot not in seen and slot in returned:
+                if returned[slot].numel() == buffers[slot].numel():  # then in its final shape
+                    buffers[slot] = returned[slot]
             elif slot not in seen:  # what only kernels see shares one allocation
                 homes[slot] = scratch, size
                 size += -(-_span(buffers[slot]) // LINE) * LINE

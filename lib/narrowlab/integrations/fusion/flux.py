@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from diffusers.models.normalization import AdaLayerNormZero, AdaLayerNormZeroSingle
 from diffusers.models.transformers import transformer_flux as upstream
 from torch import Tensor
@@ -16,7 +15,7 @@ from narrowlab.integrations.fusion.diffusion.branches import (
     parted,
     terms_of,
 )
-from narrowlab.integrations.fusion.diffusion.projecting import project
+from narrowlab.integrations.fusion.diffusion.projecting import concatenated, project
 
 ATTENTION = upstream.FluxAttention, upstream.FluxAttnProcessor
 
@@ -54,7 +53,7 @@ class FluxSingleTransformerBlock(DiffusersBlock, upstream.FluxSingleTransformerB
         image_rotary_emb: tuple[Tensor, Tensor] | None = None,
         joint_attention_kwargs: dict[str, Any] | None = None,
     ) -> tuple[Tensor, ...]:
-        x, (terms,) = torch.cat([encoder_hidden_states, hidden_states], 1), _terms(self.norm, temb)
+        x, (terms,) = concatenated(encoder_hidden_states, hidden_states), _terms(self.norm, temb)
         layers = [*layers_of(self.attn, "to_qkv"), self.proj_mlp]
         (made,) = project(normed(layers, x, self.norm.norm, terms))
         made[:-1] = parted(made[:-1], 3)

@@ -20,7 +20,7 @@ from narrowlab.integrations.fusion.diffusion.branches import (
     turned,
     turns_of,
 )
-from narrowlab.integrations.fusion.diffusion.projecting import project
+from narrowlab.integrations.fusion.diffusion.projecting import Feed, project
 from narrowlab.ops.quantize.public import adaln
 
 PROMPT_TOKENS = 512  # the last of the context, after any of an image
@@ -39,22 +39,22 @@ class WanTransformerBlock(DiffusersBlock, upstream.WanTransformerBlock):  # type
         x, (up, _, down) = hidden_states, self.ffn.net
         first, last = terms_of((self.scale_shift_table + temb.float()).flatten(-2), x.shape[-1])
         x = added(x, _attend_to_itself(self.attn1, x, self.norm1, first, rotary_emb), first)
-        x += _attend_to(encoder_hidden_states, self.attn2, x, self.norm2)
+        x = added(x, _attend_to(encoder_hidden_states, self.attn2, x, self.norm2), Terms())
         hidden = activated(down, [only(normed([up.proj], x, self.norm3, last))])
-        return added(x, only(hidden), last)
+        return added(x, hidden, last)
 
 
-def _attend_to_itself(own: Any, x: Tensor, norm: Any, terms: Terms, table: Any) -> Tensor:
+def _attend_to_itself(own: Any, x: Tensor, norm: Any, terms: Terms, table: Any) -> Feed:
     q, k, v = parted(project(normed(layers_of(own, "to_qkv"), x, norm, terms))[0], 3)
     turns = turns_of(table, v, own.heads)
     q = turned(q, own.norm_q, turns)
     k = turned(k, own.norm_k, turns)
     mixed = attend(own, q, k, v, None)
     del q, k, v
-    return only(plain([own.to_out[0]], mixed))
+    return plain([own.to_out[0]], mixed)
 
 
-def _attend_to(context: Tensor, own: Any, x: Tensor, norm: Any) -> Tensor:
+def _attend_to(context: Tensor, own: Any, x: Tensor, norm: Any) -> Feed:
     def heads(values: Tensor, norm: Any) -> Tensor:
         values = adaln(values, norm="rms", weight=norm.weight, eps=norm.eps)
         return values.unflatten(-1, (own.heads, -1))
@@ -72,4 +72,4 @@ def _attend_to(context: Tensor, own: Any, x: Tensor, norm: Any) -> Tensor:
     mixed = attended(prompt, own.norm_k)
     if image:
         mixed += attended(image[0], own.norm_added_k)
-    return only(plain([own.to_out[0]], mixed))
+    return plain([own.to_out[0]], mixed)

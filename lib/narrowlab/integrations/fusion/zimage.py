@@ -9,8 +9,8 @@ from torch import Tensor
 
 from narrowlab.integrations.fusion.diffusion import branches
 from narrowlab.integrations.fusion.diffusion.block import DiffusersBlock
-from narrowlab.integrations.fusion.diffusion.branches import Terms, added, normed, only, turned
-from narrowlab.integrations.fusion.diffusion.projecting import project
+from narrowlab.integrations.fusion.diffusion.branches import Terms, added, normed, turned
+from narrowlab.integrations.fusion.diffusion.projecting import Feed, project
 
 
 class ZImageTransformerBlock(DiffusersBlock, upstream.ZImageTransformerBlock):  # type: ignore[misc]
@@ -35,7 +35,7 @@ class ZImageTransformerBlock(DiffusersBlock, upstream.ZImageTransformerBlock):  
         last = Terms(gate=last.gate)
         tokens = branches.activated(ffn.w2, hidden)
         del hidden
-        return added(x, only(tokens), last, self.ffn_norm2)
+        return added(x, tokens, last, self.ffn_norm2)
 
     def _terms(
         self: Any,
@@ -55,7 +55,7 @@ class ZImageTransformerBlock(DiffusersBlock, upstream.ZImageTransformerBlock):  
         pairs = zip(scales.unbind(2), gates.tanh().unbind(2), strict=True)
         return [Terms(None, scale, gate) for scale, gate in pairs]
 
-    def _attend(self: Any, x: Tensor, terms: Terms, mask: Tensor | None, turns: Tensor) -> Tensor:
+    def _attend(self: Any, x: Tensor, terms: Terms, mask: Tensor | None, turns: Tensor) -> Feed:
         own = self.attention
         q, k, v = project(normed([own.to_q, own.to_k, own.to_v], x, self.attention_norm1, terms))[0]
         q = turned(q, own.norm_q, turns)
@@ -63,4 +63,4 @@ class ZImageTransformerBlock(DiffusersBlock, upstream.ZImageTransformerBlock):  
         mask = mask[:, None, None] if mask is not None and mask.ndim == 2 else mask
         mixed = branches.attend(own, q, k, v, mask)
         del q, k, v
-        return only(branches.plain([own.to_out[0]], mixed))
+        return branches.plain([own.to_out[0]], mixed)

@@ -135,5 +135,7 @@ def _kernel(
         "WARPS": warps,
         "REGISTERS": min(registers, fitting),
         "EARLY": early,
+        "AHEAD": 0,
+        "BACKWARDS": False,
     }
     return cuda_kernel(target, "producers", FIELDS, 32 * warps, defines | tuning)

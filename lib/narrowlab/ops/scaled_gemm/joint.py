@@ -1,10 +1,11 @@
-"""Several layers' products of int8 tokens, each with any low-rank adapters.
+"""Several layers' products of int8 tokens, each with any low-rank adapters and a residual.
 
 An adapter's first matrix is quantized as tokens are, on each call. So the tokens need no 16-bit
 copy, and nothing is kept that a change to the adapter could leave stale.
 """
 
 from itertools import accumulate
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -13,13 +14,17 @@ from torch.nn import functional
 
 from narrowlab.ops.decoding import MANY
 from narrowlab.ops.dispatch import Impl, Op, require
+from narrowlab.ops.elementwise import residual
 from narrowlab.ops.matrix import Matrix
 from narrowlab.ops.quantize import cuda as quantizer
 from narrowlab.ops.quantize import quantize_tokens
 from narrowlab.ops.scaled_gemm import scaled_gemm, wgmma
-from narrowlab.ops.self_check import first_rows
+from narrowlab.ops.scaled_gemm.wgmma import Residual
+from narrowlab.ops.self_check import ROWS, first_rows
 from narrowlab.runtime.builder import PlanBuilder
 from narrowlab.runtime.device import HOPPER
+from narrowlab.runtime.plan import replaced
+from narrowlab.runtime.stand_in import StandIn
 from narrowlab.runtime.target import Target
 
 RANKS = 8  # that a thread of the GEMM reads at once
@@ -39,20 +44,25 @@ class Layer(NamedTuple):
     weight: Matrix
     bias: Tensor | None
     adapters: list[Adapter]
+    onto: Residual | None = None
 
 
 def reference(
     tokens: list[Matrix], layers: list[Layer], rotation: int, dtype: torch.dtype
 ) -> list[Tensor]:
-    """Each layer's result, rounded once. All the tokens are rotated in blocks of `rotation`."""
+    """Each layer's result, rounded before and after a residual. Tokens have this `rotation`."""
     results = []
-    for source, weight, bias, adapters in layers:
+    for source, weight, bias, adapters, onto in layers:
         y = scaled_gemm.reference(tokens[source], weight, bias, torch.float32)
         for down, up, strength in adapters:
             codes = quantize_tokens.reference(down.to(dtype), "int8", rotation)
             lowered = scaled_gemm.reference(tokens[source], codes, None, dtype) * strength
             y.addmm_(lowered.float(), up.to(dtype).float().T)
-        results.append(y.to(dtype))
+        y = y.to(dtype)
+        if onto:
+            branch = y.flatten()[: onto.x.numel()].view(onto.x.shape)  # a sample has whole items
+            y = residual.reference(onto.x, branch, None, onto.gate, 0.0)
+        results.append(y)
     return results
 
 
@@ -64,7 +74,8 @@ def _apart(
     rotation: int,
     dtype: torch.dtype,
 ) -> None:
-    for y, (source, weight, bias, adapters) in zip(out, layers, strict=True):
+    for result, (source, weight, bias, adapters, onto) in zip(out, layers, strict=True):
+        y = plan.empty((tokens[source].rows, weight.rows), dtype) if onto else result
         # A product may read its weights while a quantizer runs, so the layer's own comes next.
         downs = [
             quantize_tokens.plan(plan, plan.cast(one.down, dtype), "int8", rotation)
@@ -74,6 +85,10 @@ def _apart(
         for down, (_, up, strength) in zip(downs, adapters, strict=True):
             lowered = scaled_gemm.plan(plan, tokens[source], down, None, dtype)
             plan.call(_add_product, y, lowered, up, strength)
+        if onto:
+            x, gate = onto
+            gate = None if gate is None else gate.expand(x.shape)
+            residual.op.plan(plan, x, y.view(x.shape), None, gate, 0.0, out=result)
 
 
 def _add_product(y: Tensor, lowered: Tensor, up: Tensor, strength: float) -> None:
@@ -93,22 +108,23 @@ def _together(
     require(len(layers) <= wgmma.MOST_PRODUCTS, f"takes at most {wgmma.MOST_PRODUCTS} layers")
     count = sum(len(one.adapters) for one in layers)
     require(count <= wgmma.MOST_ADAPTERS, f"takes at most {wgmma.MOST_ADAPTERS} adapters")
-    biases = {None if one.bias is None else one.bias.dtype for one in layers}
-    require(len(biases) == 1, "needs biases of one type, or none")
+    kinds = {replaced((one.bias, one.onto), StandIn, attrgetter("dtype")) for one in layers}
+    require(len(kinds) == 1, "needs biases, streams and gates of one type each, or none")
+    require(out[0].dtype == dtype, "needs streams of the tokens' type")
     lowerings, lowered = [], {}
     for index, x in enumerate(tokens):
         own = [one for layer in layers if layer.source == index for one in layer.adapters]
         if own:
-            lowering, adapters = _lowering(plan, x, own, rotation, dtype)
+            lowering, shares = _lowering(plan, x, own, rotation, dtype)
             lowerings.append(lowering)
-            lowered[index] = iter(adapters)
+            lowered[index] = iter(shares)
     if lowerings:
         wgmma.launch(plan, lowerings, tile=LOWERING)
-    products = [
-        wgmma.Product(y, tokens[source], weight, bias, [next(lowered[source]) for _ in adapters])
-        for y, (source, weight, bias, adapters) in zip(out, layers, strict=True)
-    ]
-    wgmma.launch(plan, products)
+    products = []
+    for y, (source, weight, bias, adapters, onto) in zip(out, layers, strict=True):
+        shares = [next(lowered[source]) for _ in adapters]
+        products.append(wgmma.Product(plan.rows(y), tokens[source], weight, bias, shares, onto))
+    wgmma.launch(plan, products, finely=True)
 
 
 def _lowering(
@@ -144,15 +160,32 @@ def _is_few(target: Target, tokens: list[Matrix], layers: list[Layer], *_: Any) 
     return max(one.rows for one in tokens) <= (MANY if is_packed else 8)
 
 
+def _outputs(
+    plan: PlanBuilder, tokens: list[Matrix], layers: list[Layer], _: int, dtype: torch.dtype
+) -> list[Tensor]:
+    return [
+        plan.empty(onto.x.shape, onto.x.dtype)
+        if onto
+        else plan.empty((tokens[source].rows, weight.rows), dtype)
+        for source, weight, *_, onto in layers
+    ]
+
+
+def _sample(tokens: list[Matrix], layers: list[Layer], *rest: Any) -> tuple[Any, ...]:
+    def cut(onto: Any) -> Any:
+        items = onto and max(ROWS // onto.x.shape[1], 1)
+        return replaced(onto, Tensor, lambda one: one[:items, :ROWS])
+
+    return *first_rows(tokens), [one._replace(onto=cut(one.onto)) for one in layers], *rest
+
+
 joint_gemm = Op(
     "joint_gemm",
     reference,
-    lambda plan, tokens, layers, _, dtype: [
-        plan.empty((tokens[one.source].rows, one.weight.rows), dtype) for one in layers
-    ],
+    _outputs,
     Impl("wgmma", _together, _is_few),
     Impl("apart", _apart),
     Impl("apart_on_cpu", _apart, device="cpu"),
-    sample=lambda tokens, *rest: (*first_rows(tokens), *rest),
+    sample=_sample,
     arithmetic=True,
 )

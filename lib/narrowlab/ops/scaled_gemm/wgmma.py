@@ -47,6 +47,8 @@ TILES = (
     Tile(128, 256, cluster_m=2),
     Tile(128, 256, cluster_n=2),
 )
+# These even out the waves. Each is another kernel to build, so they are for sizes that recur.
+FINER_TILES = tuple(Tile(128, n, *pair) for n in (208, 224, 240) for pair in ((2, 1), (1, 2)))
 
 
 class Lowered(NamedTuple):
@@ -58,16 +60,24 @@ class Lowered(NamedTuple):
     strength: float
 
 
+class Residual(NamedTuple):
+    """Makes a product's result x + gate·y."""
+
+    x: Tensor  # (items, M / items, N)
+    gate: Tensor | None  # (items, 1, N)
+
+
 class Product(NamedTuple):
     y: Tensor
     a: Matrix
     b: Matrix
     bias: Tensor | None = None
     adapters: Sequence[Lowered] = ()
+    residual: Residual | None = None
 
 
 @cache
-def choose_tile(sizes: tuple[tuple[int, int], ...], rotation: int, sms: int) -> Tile:
+def choose_tile(sizes: tuple[tuple[int, int], ...], rotation: int, sms: int, finely: bool) -> Tile:
     """The least time by a model fitted on an H100: waves of tiles, in cycles for each step of K."""
 
     def cycles(tile: Tile) -> float:
@@ -76,7 +86,8 @@ def choose_tile(sizes: tuple[tuple[int, int], ...], rotation: int, sms: int) -> 
         step = max(tile.m * tile.n / 32, fetched / 48) + fetched / 200
         return ceil_div(sum(starmap(tile.blocks, sizes)), sms) * step
 
-    return min((tile for tile in TILES if tile.n % rotation == 0), key=cycles)
+    tiles = TILES + FINER_TILES * finely
+    return min((tile for tile in tiles if tile.n % rotation == 0), key=cycles)
 
 
 def scaled_gemm(
@@ -94,10 +105,14 @@ def scaled_gemm(
 
 
 def launch(
-    plan: PlanBuilder, products: list[Product], rotation: int = 1, tile: Tile | None = None
+    plan: PlanBuilder,
+    products: list[Product],
+    rotation: int = 1,
+    tile: Tile | None = None,
+    finely: bool = False,
 ) -> None:
-    """All of `products` at once. They must share K, and the types of their results and biases."""
-    (y, a, _, bias, _), sms = products[0], plan.target.multiprocessors
+    """All of `products` at once. They share K, and the types of their results, biases and gates."""
+    (y, a, _, bias, _, residual), sms = products[0], plan.target.multiprocessors
     sizes, is_boxed = [], y.itemsize == 2
     for one in products:
         require(one.a.is_integer and one.b.is_integer, "needs int8 operands")
@@ -106,13 +121,14 @@ def launch(
         is_boxed &= n % 8 == 0
     require(plan.target.capability == HOPPER, "needs a Hopper GPU")
     require(a.k % 16 == 0 and y.dtype != torch.float64, "needs K divisible by 16, and no float64")
-    tile = tile or choose_tile(tuple(sizes), rotation, sms)
+    tile = tile or choose_tile(tuple(sizes), rotation, sms, finely)
     band = ceil_div(min(max(BAND_BYTES // a.k, 1024), 2048), tile.m * tile.cluster_m)
-    types = y.dtype, None if bias is None else bias.dtype
+    gate = residual and residual.gate
+    types = y.dtype, None if bias is None else bias.dtype, None if gate is None else gate.dtype
     values: list[Any] = []
     adapters: list[Lowered] = []
     blocks = 0
-    for y, a, b, bias, own in products:
+    for y, a, b, bias, own, _ in products:
         (m, n), b = y.shape, unpacked(plan, b)
         values.append(TensorMap(a.codes, box_rows(tile.m, m, tile.cluster_n)))
         values.append(TensorMap(b.codes, tile.n // tile.cluster_m))
@@ -125,8 +141,22 @@ def launch(
         values += tokens, up, tokens.shape[1], start, up.shape[1], strength
     room = MOST_ADAPTERS if adapters else 0  # always as much, so that one kernel serves any stack
     values += [None, None, 0, 0, 0, 0.0] * (room - len(adapters))
-    kernel = _kernel(plan.target, tile, len(products), room, is_boxed, rotation, *types)
+    if adds := residual is not None:
+        require(is_boxed, "adds to a stream only in 16 bits, with N divisible by 8")
+        values += [field for one in products for field in _stream(plan, one.residual)]
+    kernel = _kernel(plan.target, tile, len(products), room, adds, is_boxed, rotation, *types)
     plan.launch(kernel, (min(blocks, sms - sms % 2), 1), *values)
+
+
+def _stream(plan: PlanBuilder, residual: Any) -> tuple[Any, ...]:
+    """`Residual` in int8_residual.cuh. A gate's rows are read where they lie, if they can be."""
+    x, gate = residual
+    if gate is None:
+        return x, None, 0, 1
+    step = gate.stride()[0] if gate.shape[0] > 1 else 0
+    if not gate[0].is_dense or step % 8 or step >= 2**30:
+        gate, step = plan.dense(gate), gate.shape[2]
+    return x, gate[0], step * gate.itemsize, x.shape[1]
 
 
 @cache
@@ -135,6 +165,7 @@ def _kernel(
     tile: Tile,
     products: int,
     adapters: int,
+    adds: bool,
     is_boxed: bool,
     rotation: int,
     *dtypes: torch.dtype | None,
@@ -144,8 +175,10 @@ def _kernel(
         zip(("TILE_M", "TILE_N", "CLUSTER_M", "CLUSTER_N"), tile, strict=True)
     )
     defines |= {"STAGES": stages, "BOXED": is_boxed, "ROTATION": rotation}
-    defines |= {"PRODUCTS": products, "ADAPTERS": adapters}
-    defines |= dict(zip(("OUT_TYPE", "BIAS_TYPE"), map(type_name, dtypes), strict=True))
+    defines |= {"PRODUCTS": products, "ADAPTERS": adapters, "RESIDUAL": adds}
+    defines |= {"NO_FETCH": False, "NO_WARM": False}
+    defines |= zip(("OUT_TYPE", "BIAS_TYPE", "GATE_TYPE"), map(type_name, dtypes), strict=True)
     defines["BF16"] = dtypes[0] != torch.float16
-    layout = "TTTPPPPiiiiiiq" * products + "PPiiif" * adapters, 2 * tile.m + 128
-    return cuda_kernel(target, "int8_gemm", *layout, defines, tile.shared_bytes(stages))
+    fields = "TTTPPPPiiiiiiq" * products + "PPiiif" * adapters + "PPII" * products * adds
+    threads, shared_bytes = 2 * tile.m + 128, tile.shared_bytes(stages)
+    return cuda_kernel(target, "int8_gemm", fields, threads, defines, shared_bytes)

@@ -8,11 +8,18 @@ from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor, nn
 
 from narrowlab.integrations.attention import rerouted
-from narrowlab.integrations.fusion.diffusion.projecting import Feed, Layers, feed, project
+from narrowlab.integrations.fusion.diffusion.projecting import (
+    Feed,
+    Layers,
+    feed,
+    project,
+    project_onto,
+)
 from narrowlab.integrations.projections import JOINED
 from narrowlab.ops.elementwise.residual import gated_residual
 from narrowlab.ops.elementwise.rope import norm_rope
 from narrowlab.ops.quantize.public import activate, adaln, quantize
+from narrowlab.ops.scaled_gemm.wgmma import Residual
 
 FP16_MOST = 65504
 # Rotary angles as complex numbers, or as cosines and sines that are each given twice.
@@ -102,9 +109,11 @@ def attend(
         return dispatch_attention_fn(q, k, v.view(k.shape), attn_mask=mask, **options).flatten(2)
 
 
-def added(x: Tensor, branch: Tensor, terms: Terms, norm: Any = None) -> Tensor:
-    weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
-    return gated_residual(x, branch, weight, terms.gate, eps)
+def added(x: Tensor, last: Feed, terms: Terms, norm: Any = None) -> Tensor:
+    """`x`, plus the gated result of a branch's `last` layer, after any RMSNorm."""
+    if norm is None:
+        return project_onto([last], [Residual(x, terms.gate)])[0]
+    return gated_residual(x, only(last), norm.weight, terms.gate, norm.eps)
 
 
 def clipped(x: Tensor) -> Tensor:

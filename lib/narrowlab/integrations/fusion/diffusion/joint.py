@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from narrowlab.integrations.fusion.diffusion import branches
@@ -15,7 +14,14 @@ from narrowlab.integrations.fusion.diffusion.branches import (
     parted,
     turned,
 )
-from narrowlab.integrations.fusion.diffusion.projecting import Layers, project
+from narrowlab.integrations.fusion.diffusion.projecting import (
+    Feed,
+    Layers,
+    concatenated,
+    project,
+    project_onto,
+)
+from narrowlab.ops.scaled_gemm.wgmma import Residual
 
 Options = dict[str, Any] | None  # a pipeline's `joint_attention_kwargs`
 
@@ -39,29 +45,28 @@ def dual(
     streams = _added((text, image), _attended(attention, text, image, table, options), 0)
     hidden = project(*[normed([one.up], one.x, one.norms[1], one.terms[1]) for one in streams])
     feeds = [branches.activated(one.down, parted(hidden.pop(0), one.ways)) for one in streams]
-    text, image = _added(streams, project(*feeds), 1)
+    text, image = _added(streams, feeds, 1)
     return branches.clipped(text.x), branches.clipped(image.x)
 
 
-def _attended(
-    own: Any, text: Stream, image: Stream, table: Table, options: Options
-) -> list[list[Tensor]]:
-    made = project(*[normed(one.qkv, one.x, one.norms[0], one.terms[0]) for one in (text, image)])
+def _attended(own: Any, text: Stream, image: Stream, table: Table, options: Options) -> list[Feed]:
+    feeds = (normed(one.qkv, one.x, one.norms[0], one.terms[0]) for one in (text, image))
+    made = project(*feeds, adjoin=True)
     (text_q, text_k, text_v), (q, k, v) = (parted(one, 3) for one in made)
     del made
     turns = branches.turns_of(table, v, own.heads, text.x.shape[1])
     q = turned(q, own.norm_q, turns, text_q, own.norm_added_q)
     k = turned(k, own.norm_k, turns, text_k, own.norm_added_k)
-    v = torch.cat([text_v, v], 1)
+    v = concatenated(text_v, v)
     mixed = branches.attend(own, q, k, v, _mask(options)).tensor_split([text.x.shape[1]], 1)
-    del q, k, v
+    del q, k, v, text_v
     layers = own.to_add_out, own.to_out[0]
-    return project(*[branches.plain([layer], x) for layer, x in zip(layers, mixed, strict=True)])
+    return [branches.plain([layer], x) for layer, x in zip(layers, mixed, strict=True)]
 
 
-def _added(streams: Sequence[Stream], results: list[list[Tensor]], branch: int) -> list[Stream]:
-    pairs = zip(streams, results, strict=True)
-    return [Stream(added(one.x, y, one.terms[branch]), *one[1:]) for one, (y,) in pairs]
+def _added(streams: Sequence[Stream], feeds: list[Feed], branch: int) -> list[Stream]:
+    sums = project_onto(feeds, [Residual(one.x, one.terms[branch].gate) for one in streams])
+    return [Stream(x, *one[1:]) for x, one in zip(sums, streams, strict=True)]
 
 
 def single(
@@ -80,7 +85,7 @@ def single(
     del q, k
     tokens = branches.activated(down, projected, mixed)
     projected.clear()
-    return branches.clipped(added(x, branches.only(tokens), terms))
+    return branches.clipped(added(x, tokens, terms))
 
 
 def _mask(options: Options) -> Tensor | None:
