@@ -8,21 +8,10 @@ struct Adapter {
   int width, start, rank;
   float strength;
 
-  // Into L1, since `add_to` waits for each of its loads. The block's warps share `up`.
-  __device__ void fetch_ahead(int row, int column, int m, int n) const {
-    const u64 token = min(row + threadIdx.x % 16, m - 1u);
-    const u64 channel = min(column + min(threadIdx.x, TILE_N - 1), n - 1u);
-    for (int half = 0; half < 2; ++half) {
-      const int at = min(16 * half, rank - 8);
-      asm volatile("prefetch.global.L1 [%0];" : : "l"(lowered + token * width + start + at));
-      asm volatile("prefetch.global.L1 [%0];" : : "l"(up + channel * rank + at));
-    }
-  }
-
   // To a warp's accumulators, which start at `row` and `column` of the (m, n) result. A sum does
   // not mind the order of its terms, so a thread takes eight neighbouring ranks of both matrices.
   template <int COUNT>
-  __device__ void add_to(float (&values)[COUNT], int row, int column, int m, int n) const {
+  __device__ void add_to(float* values, int row, int column, int m, int n) const {
     const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
 #pragma unroll 1
     for (int first = 0; first < rank; first += 32) {

@@ -5,8 +5,8 @@
 //
 // Defined by the host: D, BF16, SOURCE, OUTPUT, ROTATION, STATIC (the row scale is given), SWIZZLED,
 // LEADS (our GEMM comes next), PASSED (the first columns, which come from another tensor and skip
-// the activation), each operand's type and sharing, and the tuning: WARPS, VECTORS, REGISTERS and
-// EARLY.
+// the activation), each operand's type and sharing, and the tuning: WARPS, VECTORS, REGISTERS,
+// EARLY and AHEAD.
 #include "activation.cuh"
 #include "producers_output.cuh"
 #include "streaming.cuh"
@@ -18,9 +18,10 @@ __device__ inline float rounded(float value) {
   return ROTATION > 1 && isinf(result) ? value : result;
 }
 
-// Few wide rows fit a multiprocessor, and memory would idle while they are worked on.
+// Few wide rows fit a multiprocessor, and memory would idle while they are worked on. So a block
+// fetches into L2 the row of the one that is AHEAD places after it.
 __device__ inline void fetch_ahead(const Arguments& arguments) {
-  const u32 row = own_row() + (BACKWARDS ? -AHEAD : AHEAD), column = threadIdx.x * VALUES;
+  const u32 row = own_row() + (LEADS ? AHEAD : -AHEAD), column = threadIdx.x * VALUES;
   if (row >= arguments.rows || column >= D) return;
   const auto fetch = [&](const void* tensor, u64 stride, u32 at, int bytes) {
     prefetch(static_cast<const u8*>(tensor) + (row * stride + at) * bytes);

@@ -12,6 +12,7 @@ from torch import nn
 import narrowlab as nl
 from families_support import FAMILIES, step, transformer, variant
 from narrowlab.integrations.fusion import fusable_blocks
+from narrowlab.integrations.fusion.diffusion.joint import concatenated
 from narrowlab.ops.dispatch import FallbackWarning, trace
 from support import error, tokens, with_slow
 
@@ -78,6 +79,35 @@ def test_fusing_moves_a_block_less_than_its_format_does(family, option, format, 
     for exact, plain, fused in block_results(dense, others, option):
         assert error(fused, plain) < error(plain, exact)
         assert error(fused, exact) < 1.1 * error(plain, exact)
+
+
+@pytest.mark.parametrize("family", ["flux", "flux2", "qwen"])
+def test_one_item_gives_what_it_gives_in_a_batch(family, device):
+    """Its streams are joined by their products, and a batch's by `norm_rope`."""
+    model = variant(transformer(family).to(device, torch.half), "convrot8", fuse=True)
+    block, calls = model.transformer_blocks[0], []
+    with block.register_forward_hook(lambda *given: calls.append(given[2:]), with_kwargs=True):
+        step(model)
+    ((given, expected),) = calls
+    first = {key: one[:1] if torch.is_tensor(one) else one for key, one in given.items()}
+    with torch.no_grad():
+        for y, both in zip(block(**first), expected, strict=True):
+            assert error(y, both[:1]) < 2e-3
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_only_neighbours_are_concatenated_with_no_copy(batch):
+    x = tokens(batch, 9, 8)
+    for first, second, is_shared in [
+        (x[:, 1:3], x[:, 3:], True),
+        (x[:, :3], x[:, 4:], False),
+        (x[:, 3:], x[:, :3], False),
+        (x[:, :3], x[:, 3::2], False),
+        (x[:, :3], x.clone()[:, 3:], False),
+    ]:
+        whole = concatenated(first, second)
+        assert torch.equal(whole, torch.cat([first, second], 1))
+        assert (whole.data_ptr() == first.data_ptr()) == is_shared
 
 
 @pytest.mark.parametrize("family", FAMILIES)

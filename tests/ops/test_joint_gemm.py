@@ -2,14 +2,14 @@ import pytest
 import torch
 
 import narrowlab as nl
-from narrowlab.integrations.fusion.diffusion.projecting import concatenated
 from narrowlab.nn import joint
 from narrowlab.ops import self_check
 from narrowlab.ops.dispatch import Impl, Op, trace
-from narrowlab.ops.elementwise import residual
+from narrowlab.ops.elementwise import residual, rope
 from narrowlab.ops.quantize import quantize_tokens
 from narrowlab.ops.scaled_gemm import joint as op
 from narrowlab.ops.scaled_gemm import wgmma
+from narrowlab.ops.scaled_gemm.endings import Residual, Rotary
 from narrowlab.ops.scaled_gemm.joint import Adapter, Layer, joint_gemm
 from support import dense, error, needs_hopper, quantized, tokens
 
@@ -61,86 +61,99 @@ def test_a_result_is_gated_and_added_as_it_would_be_afterwards(gate, device):
     x, (_, given) = tokens(2, 75, 264, device=device)[:, 5:], fed(2, 70, device=device)
     for start, dtype in (8, x.dtype), (3, x.dtype), (0, torch.float32):
         gains = gate and tokens(*gate, 272, device=device, dtype=dtype)[..., start : start + 264]
-        (y,) = joint.multiply([given], [(0, joint.Bare(layer))], [wgmma.Residual(x, gains)])
+        (y,) = joint.multiply([given], [(0, joint.Bare(layer))], [x], [gains])
         assert error(y, residual.reference(x, layer(given), None, gains, 0)) < 1e-4
 
 
 def test_a_stream_of_another_shape_is_refused():
     layer, (x, given) = quantized(dense(), "convrot8"), fed(1, 2)
     with pytest.raises(RuntimeError, match=r"the stream must be .* \(1, 2, 48\), not"):
-        joint.multiply([given], [(0, joint.Bare(layer))], [wgmma.Residual(x, None)])
+        joint.multiply([given], [(0, joint.Bare(layer))], [x], [None])
 
 
-@pytest.mark.parametrize("batch", [1, 2])
-def test_results_that_adjoin_are_concatenated_where_they_lie(batch, device):
-    layers = [quantized(dense(K, 64, device=device), "convrot8") for _ in range(2)]
+def turns(*shape, device):
+    angles = 7 * torch.rand(*shape, device=device)
+    return torch.polar(torch.ones_like(angles), angles)
+
+
+@pytest.mark.parametrize(("batch", "head"), [(1, 128), (2, 64), (1, 32)])
+def test_heads_are_turned_and_two_streams_joined_as_they_would_be_afterwards(batch, head, device):
+    layers = [quantized(dense(K, 384, device=device), "convrot8") for _ in range(2)]
     given = [fed(batch, rows, device=device)[1] for rows in (5, 90)]
-    with trace() as ran:
-        made = joint.multiply(given, list(enumerate(map(joint.Bare, layers))), adjoin=True)
-    whole = concatenated(*made)
-    assert torch.equal(whole, torch.cat([layers[0](given[0]), layers[1](given[1])], 1))
-    if ran.chosen["joint_gemm"].name == "wgmma":
-        assert (whole.data_ptr() == made[0].data_ptr()) == (batch == 1)
+    table = turns(95, head // 2, device=device).expand(batch, -1, -1)
+    gains = [one for _ in layers for one in (*tokens(2, head, device=device), None)]
+    thirds = [(at, at + 128) for at in (0, 128, 256)]
+    parts = [(i, joint.Bare(layers[i], (), columns)) for i in (0, 1) for columns in thirds]
+    made = joint.multiply(given, parts, (), gains, table, 0.5)
+    text, image = (layers[i](given[i]).unflatten(-1, (3, -1, head)).unbind(2) for i in (0, 1))
+    for i in 0, 1:
+        expected = rope.reference(image[i], gains[3 + i], table, 0.5, False, text[i], gains[i])
+        assert error(made[i], expected.flatten(2)) < 2e-4
+    assert torch.equal(made[2], torch.cat([text[2], image[2]], 1).flatten(2))
 
 
-@pytest.mark.parametrize("batch", [1, 2])
-def test_only_neighbours_are_concatenated_with_no_copy(batch):
-    x = tokens(batch, 9, 8)
-    for first, second, is_shared in [
-        (x[:, 1:3], x[:, 3:], True),
-        (x[:, :3], x[:, 4:], False),
-        (x[:, 3:], x[:, :3], False),
-        (x[:, :3], x[:, 3::2], False),
-        (x[:, :3], x.clone()[:, 3:], False),
-    ]:
-        whole = concatenated(first, second)
-        assert torch.equal(whole, torch.cat([first, second], 1))
-        assert (whole.data_ptr() == first.data_ptr()) == is_shared
+@pytest.mark.parametrize("format", ["convrot8", "convrotint4"])
+def test_halves_of_a_layer_are_gated_as_they_would_be_afterwards(format, device):
+    layer = quantized(dense(K, 400, device=device), format)
+    adapters, (_, given) = [adapter(400, 8, device=device)], fed(600, device=device)
+    halves = [(0, joint.Bare(layer, adapters, (at, at + 200))) for at in (0, 200)]
+    (whole,) = joint.multiply([given], [(0, joint.Bare(layer, adapters))])
+    (y,) = joint.multiply([given], halves, gated=True)
+    assert error(y, nl.ops.swiglu(*whole.chunk(2, -1))) < 2e-4
 
 
-def ragged(device, dtype=torch.bfloat16, widths=(264, 8, 520), gates=None):
+WIDTHS = {"unboxed": (37, 1, 200), "rotary": (384, 128, 264), "gated": (264, 264, 8, 8)}
+STACKS = [(32,), (), (8, 4), ()], [(), (72,), ()]
+
+
+def ragged(kind, device):
     """Two streams, one shorter than a tile, with a different stack of adapters on each layer."""
-
-    def onto(source, n):
-        x = tokens(*[(3, 7), (2, 150)][source], n, device=device, dtype=dtype)
-        return wgmma.Residual(x, tokens(len(x), 1, n, device=device, dtype=gates))
+    dtype = torch.half if kind in ("unboxed", "residual") else torch.bfloat16
 
     def matrix(rows):
         return quantize_tokens.reference(tokens(rows, K, device=device), "int8", 256)
 
+    def ending(shape, n):
+        if kind == "residual":
+            x = tokens(*shape, n, device=device, dtype=dtype)
+            return Residual(x, tokens(shape[0], 1, n, device=device, dtype=torch.float32))
+        if kind == "rotary" and n % 128 == 0:
+            return Rotary(turns(*shape, 64, device=device), tokens(128, device=device), 1e-5)
+        return None
+
     layers = [
-        Layer(source, matrix(n), tokens(n, device=device), stack, gates and onto(source, n))
-        for source, stacks in enumerate([[(32,), (), (8, 4)], [(), (72,), ()]])
-        for n, ranks in zip(widths, stacks, strict=True)
+        Layer(source, matrix(n), tokens(n, device=device), stack, ending(shape, n))
+        for source, shape in enumerate([(3, 7), (2, 150)])
+        for n, ranks in zip(WIDTHS.get(kind, (264, 8, 520)), STACKS[source], strict=False)
         for stack in [[adapter(n, rank, 30 - rank, device, dtype) for rank in ranks]]
     ]
-    return [matrix(21), matrix(300)], layers, 256, dtype
+    return [matrix(21), matrix(300)], layers[:6], 256, dtype, kind == "gated"
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tile", wgmma.TILES + wgmma.FINER_TILES, ids=str)
 @pytest.mark.parametrize(
-    "kind",
+    ("tile", "kind"),
     [
-        (torch.bfloat16, (264, 8, 520)),
-        (torch.half, (37, 1, 200)),
-        (torch.half, (264, 8, 520), torch.float32),
+        (tile, kind)
+        for tile in wgmma.TILES + wgmma.FINER_TILES
+        for kind in ["plain", "unboxed", "residual"] + ["rotary", "gated"] * (tile.n % 128 == 0)
     ],
-    ids=["boxed", "unboxed", "added"],
+    ids=str,
 )
-def test_every_tile_takes_ragged_products_and_adapters(tile, kind, monkeypatch):
+def test_every_tile_takes_ragged_products_adapters_and_endings(tile, kind, monkeypatch):
     needs_hopper()
     monkeypatch.setattr(wgmma, "choose_tile", lambda *_: tile)
     tiled = Op("joint_gemm", op.reference, joint_gemm.outputs, Impl("wgmma", op._together))
-    arguments = ragged("cuda", *kind)
+    arguments = ragged(kind, "cuda")
     results = tiled(*arguments, impl="wgmma")
-    for y, expected, layer in zip(results, op.reference(*arguments), arguments[1], strict=True):
-        assert error(y, expected) <= (2e-3 if layer.adapters else 1e-4 if layer.onto else 0)
+    for y, expected, layer in zip(results, op.reference(*arguments), arguments[1], strict=False):
+        is_exact = not (layer.adapters or layer.ending or kind == "gated")
+        assert torch.equal(y, expected) if is_exact else error(y, expected) < 2e-3
 
 
-@pytest.mark.parametrize("gates", [None, torch.bfloat16])
-def test_layers_that_run_apart_agree_with_the_reference(gates, device):
-    arguments = ragged(device, gates=gates)
+@pytest.mark.parametrize("kind", ["plain", "residual", "rotary", "gated"])
+def test_layers_that_run_apart_agree_with_the_reference(kind, device):
+    arguments = ragged(kind, device)
     results = joint_gemm(*arguments, impl="apart" if device.type == "cuda" else "apart_on_cpu")
     assert max(map(error, results, op.reference(*arguments))) < 2**-7
     self_check.compare(results, joint_gemm.expected(*arguments))

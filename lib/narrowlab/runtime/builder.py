@@ -41,7 +41,7 @@ class PlanBuilder:
         self._buffers: list[StandIn] = []  # by slot
         self._inputs = 0
         self._writes: dict[int, StandIn] = {}  # views of inputs, by the slot that they are to hold
-        self._homes: dict[int, tuple[int, int]] = {}  # of the tensors that adjoin
+        self._homes: dict[int, tuple[int, int]] = {}  # of the tensors that are parts of another
 
     def input(self, tensor: Tensor) -> Any:
         """The call's next tensor. All of them come before any other."""
@@ -116,17 +116,17 @@ class PlanBuilder:
         """Leave `made` in `buffer`, a contiguous start of an input. Kernels write it directly."""
         self._writes[made.slot] = self.reshape(buffer, *made.shape)
 
-    def adjoin(self, first: Any, second: Any) -> list[Any]:
-        """Two finished results, as neighbouring parts of one tensor if only kernels made them."""
-        own, size = {first.slot, second.slot}, _span(first)
-        users = [(step, slots) for step, slots in self.steps if own.intersection(slots)]
-        if size % ALIGNMENT or not users or any(type(step) is Call for step, _ in users):
-            return [first, second]
-        whole = self.empty((first.numel() + second.numel(),), first.dtype).slot
-        self._homes |= {first.slot: (whole, 0), second.slot: (whole, size)}
-        users[0][1].append(whole)
-        parts = (first, 0), (second, size)
-        return [StandIn(whole, one.shape, one.dtype, None, at) for one, at in parts]
+    def concatenate(self, first: Any, second: Any) -> Any:
+        """Two (B, S, D) results along S. The kernels that made them write there, if they can."""
+        (batch, length, width), start = first.shape, _span(first)
+        whole = self.empty((batch, length + second.shape[1], width), first.dtype)
+        users = [one for one in self.steps if first.slot in one[1] or second.slot in one[1]]
+        if batch > 1 or start % ALIGNMENT or any(type(step) is Call for step, _ in users):
+            return self.call(torch.cat, [first, second], 1, into=whole)
+        self._homes |= {first.slot: (whole.slot, 0), second.slot: (whole.slot, start)}
+        for _, slots in users:
+            slots.append(whole.slot)
+        return whole
 
     def mark(self) -> tuple[Any, ...]:
         return len(self.steps), len(self._buffers), len(self.checks), self.chosen.copy()
@@ -154,9 +154,8 @@ class PlanBuilder:
                     written.append(given.slot)
                     continue
                 self.call(Tensor.copy_, given, self.reshape(buffers[slot], *given.shape))
-            elif slot not in seen and slot in returned:
-                if returned[slot].numel() == buffers[slot].numel():  # then in its final shape
-                    buffers[slot] = returned[slot]
+            elif slot not in seen and slot in returned:  # it can be made in its final shape
+                buffers[slot] = returned[slot]
             elif slot not in seen:  # what only kernels see shares one allocation
                 homes[slot] = scratch, size
                 size += -(-_span(buffers[slot]) // LINE) * LINE

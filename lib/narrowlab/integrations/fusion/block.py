@@ -45,15 +45,13 @@ def _warn(reason: str) -> None:
 
 def is_watched(*modules: nn.Module) -> bool:
     """Whether any has a hook or a replaced forward, which reading its weights would bypass."""
-    return any(
-        module._forward_hooks or module._forward_pre_hooks or _is_replaced(module)
-        for module in modules
-    )
-
-
-def _is_replaced(module: nn.Module) -> bool:
-    """A hook that has been removed leaves the class's own method behind."""
-    return "forward" in module.__dict__ and not is_own_forward(module, module.forward)
+    for module in modules:
+        if module._forward_hooks or module._forward_pre_hooks:
+            return True
+        # A hook that has been removed leaves the class's own method behind.
+        if "forward" in module.__dict__ and not is_own_forward(module, module.forward):
+            return True
+    return False
 
 
 def is_own_forward(module: nn.Module, function: Any) -> bool:

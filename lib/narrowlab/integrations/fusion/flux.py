@@ -9,13 +9,11 @@ from torch import Tensor
 from narrowlab.integrations.fusion.diffusion import joint
 from narrowlab.integrations.fusion.diffusion.block import DiffusersBlock
 from narrowlab.integrations.fusion.diffusion.branches import (
-    Terms,
     layers_of,
+    modulations,
     normed,
-    parted,
     terms_of,
 )
-from narrowlab.integrations.fusion.diffusion.projecting import concatenated, project
 
 ATTENTION = upstream.FluxAttention, upstream.FluxAttnProcessor
 
@@ -31,14 +29,15 @@ class FluxTransformerBlock(DiffusersBlock, upstream.FluxTransformerBlock):  # ty
         image_rotary_emb: tuple[Tensor, Tensor] | None = None,
         joint_attention_kwargs: dict[str, Any] | None = None,
     ) -> tuple[Tensor, Tensor]:
-        def stream(x: Tensor, first: Any, second: Any, qkv: Any, ffn: Any) -> joint.Stream:
-            up, _, down = ffn.net
-            return joint.Stream(x, _terms(first, temb), (first.norm, second), qkv, up.proj, down)
+        def stream(x: Tensor, values: Tensor, qkv: str, ffn: Any, *norms: Any) -> joint.Stream:
+            (up, _, down), terms = ffn.net, terms_of(values, x.shape[-1])
+            return joint.Stream(x, terms, norms, layers_of(self.attn, qkv), up.proj, down)
 
-        text_qkv, qkv = layers_of(self.attn, "to_added_qkv"), layers_of(self.attn, "to_qkv")
-        modules = self.norm1_context, self.norm2_context, text_qkv, self.ff_context
-        text = stream(encoder_hidden_states, *modules)
-        image = stream(hidden_states, self.norm1, self.norm2, qkv, self.ff)
+        for_text, for_image = self.norm1_context, self.norm1
+        values = modulations([for_text.linear, for_image.linear], temb)
+        modules = self.ff_context, for_text.norm, self.norm2_context
+        text = stream(encoder_hidden_states, values[0], "to_added_qkv", *modules)
+        image = stream(hidden_states, values[1], "to_qkv", self.ff, for_image.norm, self.norm2)
         return joint.dual(self.attn, text, image, image_rotary_emb, joint_attention_kwargs)
 
 
@@ -53,14 +52,9 @@ class FluxSingleTransformerBlock(DiffusersBlock, upstream.FluxSingleTransformerB
         image_rotary_emb: tuple[Tensor, Tensor] | None = None,
         joint_attention_kwargs: dict[str, Any] | None = None,
     ) -> tuple[Tensor, ...]:
-        x, (terms,) = concatenated(encoder_hidden_states, hidden_states), _terms(self.norm, temb)
-        layers = [*layers_of(self.attn, "to_qkv"), self.proj_mlp]
-        (made,) = project(normed(layers, x, self.norm.norm, terms))
-        made[:-1] = parted(made[:-1], 3)
+        x, own = joint.concatenated(encoder_hidden_states, hidden_states), self.attn
+        (terms,) = terms_of(modulations([self.norm.linear], temb)[0], x.shape[-1])
+        feeds = normed([*layers_of(own, "to_qkv"), self.proj_mlp], x, self.norm.norm, terms).cut(-1)
         given = image_rotary_emb, joint_attention_kwargs
-        x = joint.single(self.attn, x, terms, made, self.proj_out, *given)
+        x = joint.single(own, x, terms, feeds, self.proj_out, *given)
         return x.tensor_split([encoder_hidden_states.shape[1]], 1)
-
-
-def _terms(norm: Any, temb: Tensor) -> list[Terms]:
-    return terms_of(norm.linear(norm.silu(temb)), norm.norm.normalized_shape[0])

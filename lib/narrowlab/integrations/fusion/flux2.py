@@ -8,7 +8,8 @@ from torch import Tensor
 
 from narrowlab.integrations.fusion.diffusion import joint
 from narrowlab.integrations.fusion.diffusion.block import DiffusersBlock
-from narrowlab.integrations.fusion.diffusion.branches import layers_of, normed, only, terms_of
+from narrowlab.integrations.fusion.diffusion.branches import layers_of, normed, terms_of
+from narrowlab.integrations.fusion.diffusion.projecting import parted
 
 
 class Flux2TransformerBlock(DiffusersBlock, upstream.Flux2TransformerBlock):  # type: ignore[misc]
@@ -67,6 +68,6 @@ class Flux2SingleTransformerBlock(DiffusersBlock, upstream.Flux2SingleTransforme
             )
         (terms,) = terms_of(temb_mod, x.shape[-1])
         widths = [own.inner_dim] * 3 + [own.mlp_hidden_dim] * 2
-        made = [*only(normed([own.to_qkv_mlp_proj], x, self.norm, terms)).split(widths, -1)]
-        x = joint.single(own, x, terms, made, own.to_out, image_rotary_emb, joint_attention_kwargs)
+        feeds = parted(normed([own.to_qkv_mlp_proj], x, self.norm, terms), widths).cut(3)
+        x = joint.single(own, x, terms, feeds, own.to_out, image_rotary_emb, joint_attention_kwargs)
         return (x[:, :text_seq_len], x[:, text_seq_len:]) if split_hidden_states else x

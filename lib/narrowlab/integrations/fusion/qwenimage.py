@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from narrowlab.integrations.fusion.diffusion import joint
 from narrowlab.integrations.fusion.diffusion.block import DiffusersBlock
-from narrowlab.integrations.fusion.diffusion.branches import terms_of
+from narrowlab.integrations.fusion.diffusion.branches import modulations, terms_of
 
 
 class QwenImageTransformerBlock(DiffusersBlock, upstream.QwenImageTransformerBlock):  # type: ignore[misc]
@@ -32,12 +32,15 @@ class QwenImageTransformerBlock(DiffusersBlock, upstream.QwenImageTransformerBlo
 
         if (joint_attention_kwargs or {}).get("attention_mask") is not None:
             raise ValueError("Qwen-Image takes no attention_mask; give encoder_hidden_states_mask")
-        own, values, mask = self.attn, self.img_mod(temb), encoder_hidden_states_mask
+        own, mask = self.attn, encoder_hidden_states_mask
+        (_, for_image), (_, for_text) = self.img_mod, self.txt_mod
+        values, text_values = modulations([for_image, for_text], temb)
         if modulate_index is not None:  # an edit's reference images are at time zero
-            values = torch.where(modulate_index[..., None] == 0, *values[:, None].chunk(2))
-        modules = (own.to_q, own.to_k, own.to_v), self.img_mlp, self.img_norm1, self.img_norm2
-        image = stream(hidden_states, values, *modules)
-        values = self.txt_mod(temb.chunk(2)[0] if self.zero_cond_t else temb)
+            now, at_zero = values[:, None].chunk(2)
+            values = torch.where(modulate_index[..., None] == 0, now, at_zero)
+        qkv = own.to_q, own.to_k, own.to_v
+        image = stream(hidden_states, values, qkv, self.img_mlp, self.img_norm1, self.img_norm2)
+        values = text_values.chunk(2)[0] if self.zero_cond_t else text_values
         qkv = own.add_q_proj, own.add_k_proj, own.add_v_proj
         text = stream(
             encoder_hidden_states, values, qkv, self.txt_mlp, self.txt_norm1, self.txt_norm2

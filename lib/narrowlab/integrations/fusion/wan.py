@@ -13,13 +13,10 @@ from narrowlab.integrations.fusion.diffusion.branches import (
     attend,
     layers_of,
     normed,
-    only,
-    parted,
     plain,
     terms_of,
-    turned,
-    turns_of,
 )
+from narrowlab.integrations.fusion.diffusion.endings import attention_inputs, hidden
 from narrowlab.integrations.fusion.diffusion.projecting import Feed, project
 from narrowlab.ops.quantize.public import adaln
 
@@ -40,17 +37,13 @@ class WanTransformerBlock(DiffusersBlock, upstream.WanTransformerBlock):  # type
         first, last = terms_of((self.scale_shift_table + temb.float()).flatten(-2), x.shape[-1])
         x = added(x, _attend_to_itself(self.attn1, x, self.norm1, first, rotary_emb), first)
         x = added(x, _attend_to(encoder_hidden_states, self.attn2, x, self.norm2), Terms())
-        hidden = activated(down, [only(normed([up.proj], x, self.norm3, last))])
-        return added(x, hidden, last)
+        return added(x, activated(down, hidden([normed([up.proj], x, self.norm3, last)])[0]), last)
 
 
 def _attend_to_itself(own: Any, x: Tensor, norm: Any, terms: Terms, table: Any) -> Feed:
-    q, k, v = parted(project(normed(layers_of(own, "to_qkv"), x, norm, terms))[0], 3)
-    turns = turns_of(table, v, own.heads)
-    q = turned(q, own.norm_q, turns)
-    k = turned(k, own.norm_k, turns)
-    mixed = attend(own, q, k, v, None)
-    del q, k, v
+    qkv = attention_inputs(own, [normed(layers_of(own, "to_qkv"), x, norm, terms)], table)
+    mixed = attend(own, qkv, None)
+    del qkv
     return plain([own.to_out[0]], mixed)
 
 
@@ -60,8 +53,8 @@ def _attend_to(context: Tensor, own: Any, x: Tensor, norm: Any) -> Feed:
         return values.unflatten(-1, (own.heads, -1))
 
     def attended(results: list[Tensor], norm: Any) -> Tensor:
-        k, v = parted(results, 2)
-        return attend(own, q, heads(k, norm), v, None, is_self=False)
+        k, v = results if len(results) == 2 else results[0].chunk(2, -1)
+        return attend(own, (q, heads(k, norm), v.unflatten(-1, (own.heads, -1))), None, False)
 
     first = 0 if own.add_k_proj is None else context.shape[1] - PROMPT_TOKENS
     feeds = [plain(layers_of(own, "to_kv"), context[:, first:])]

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from narrowlab.integrations.fusion.diffusion import branches
 from narrowlab.integrations.fusion.diffusion.block import DiffusersBlock
-from narrowlab.integrations.fusion.diffusion.branches import Terms, added, normed, turned
-from narrowlab.integrations.fusion.diffusion.projecting import Feed, project
+from narrowlab.integrations.fusion.diffusion.branches import Terms, added, normed
+from narrowlab.integrations.fusion.diffusion.endings import attention_inputs, hidden
+from narrowlab.integrations.fusion.diffusion.projecting import Feed
 
 
 class ZImageTransformerBlock(DiffusersBlock, upstream.ZImageTransformerBlock):  # type: ignore[misc]
@@ -30,11 +31,11 @@ class ZImageTransformerBlock(DiffusersBlock, upstream.ZImageTransformerBlock):  
         if self.modulation:
             first, last = self._terms(adaln_input, noise_mask, adaln_noisy, adaln_clean)
         x = added(x, self._attend(x, first, attn_mask, freqs_cis), first, self.attention_norm2)
-        (hidden,) = project(normed([ffn.w1, ffn.w3], x, self.ffn_norm1, last))
+        (values,) = hidden([normed([ffn.w1, ffn.w3], x, self.ffn_norm1, last)])
         del first  # a step's memory peaks on the next line, and scales can be per token
         last = Terms(gate=last.gate)
-        tokens = branches.activated(ffn.w2, hidden)
-        del hidden
+        tokens = branches.activated(ffn.w2, values)
+        del values
         return added(x, tokens, last, self.ffn_norm2)
 
     def _terms(
@@ -56,11 +57,9 @@ class ZImageTransformerBlock(DiffusersBlock, upstream.ZImageTransformerBlock):  
         return [Terms(None, scale, gate) for scale, gate in pairs]
 
     def _attend(self: Any, x: Tensor, terms: Terms, mask: Tensor | None, turns: Tensor) -> Feed:
-        own = self.attention
-        q, k, v = project(normed([own.to_q, own.to_k, own.to_v], x, self.attention_norm1, terms))[0]
-        q = turned(q, own.norm_q, turns)
-        k = turned(k, own.norm_k, turns)
+        own, norm = self.attention, self.attention_norm1
+        qkv = attention_inputs(own, [normed([own.to_q, own.to_k, own.to_v], x, norm, terms)], turns)
         mask = mask[:, None, None] if mask is not None and mask.ndim == 2 else mask
-        mixed = branches.attend(own, q, k, v, mask)
-        del q, k, v
+        mixed = branches.attend(own, qkv, mask)
+        del qkv
         return branches.plain([own.to_out[0]], mixed)

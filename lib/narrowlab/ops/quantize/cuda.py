@@ -113,6 +113,9 @@ def _kernel(
     vectors = 2 if early and rotation == 1 else 4
     registers = 128 if early else 56 if not any(dtypes[2:]) else 72 if rotation > 1 else 80
     warps = ceil_div(d, 256 * vectors)
+    is_wide = warps >= 10 and not leads
+    if is_wide and warps > 14 and not any(dtypes[2:]):
+        registers = 40  # for one more block on each multiprocessor
     fitting = 512 // ceil_div(warps, 4) // 8 * 8  # each of four schedulers has 512 for a lane
     types = {
         f"{name.upper()}_TYPE": type_name(one) for name, one in zip(VECTORS, dtypes, strict=True)
@@ -135,7 +138,6 @@ def _kernel(
         "WARPS": warps,
         "REGISTERS": min(registers, fitting),
         "EARLY": early,
-        "AHEAD": 0,
-        "BACKWARDS": False,
+        "AHEAD": target.multiprocessors if is_wide else 0,
     }
     return cuda_kernel(target, "producers", FIELDS, 32 * warps, defines | tuning)

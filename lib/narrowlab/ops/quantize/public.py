@@ -111,11 +111,15 @@ def activate(
     up: Tensor | None = None,
     passed: Tensor | None = None,
     *,
+    is_done: bool = False,
     out_format: str | None,
     act_scale: ActScale = None,
 ) -> Any:
-    """For fused blocks: `gelu`, or with `up` `swiglu`, after the columns of any `passed`."""
-    source = "gelu" if up is None else "swiglu"
+    """For fused blocks: `gelu`, or with `up` `swiglu`, after the columns of any `passed`.
+
+    If it `is_done`, `x` is the activation's result already.
+    """
+    source = "plain" if is_done else "gelu" if up is None else "swiglu"
     return _produce(source, x, out_format, act_scale, None, None, "auto", up, passed=passed)
 
 

@@ -1,11 +1,11 @@
-"""Several layers' products of int8 tokens, each with any low-rank adapters and a residual.
+"""Several layers' products of int8 tokens, each with any low-rank adapters and an ending.
 
 An adapter's first matrix is quantized as tokens are, on each call. So the tokens need no 16-bit
 copy, and nothing is kept that a change to the adapter could leave stale.
 """
 
+import math
 from itertools import accumulate
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -14,17 +14,16 @@ from torch.nn import functional
 
 from narrowlab.ops.decoding import MANY
 from narrowlab.ops.dispatch import Impl, Op, require
-from narrowlab.ops.elementwise import residual
 from narrowlab.ops.matrix import Matrix
 from narrowlab.ops.quantize import cuda as quantizer
-from narrowlab.ops.quantize import quantize_tokens
+from narrowlab.ops.quantize import produce, quantize_tokens
+from narrowlab.ops.quantize.spec import Operands, Spec
 from narrowlab.ops.scaled_gemm import scaled_gemm, wgmma
-from narrowlab.ops.scaled_gemm.wgmma import Residual
+from narrowlab.ops.scaled_gemm.endings import Residual, Rotary
 from narrowlab.ops.self_check import ROWS, first_rows
 from narrowlab.runtime.builder import PlanBuilder
 from narrowlab.runtime.device import HOPPER
 from narrowlab.runtime.plan import replaced
-from narrowlab.runtime.stand_in import StandIn
 from narrowlab.runtime.target import Target
 
 RANKS = 8  # that a thread of the GEMM reads at once
@@ -44,26 +43,40 @@ class Layer(NamedTuple):
     weight: Matrix
     bias: Tensor | None
     adapters: list[Adapter]
-    onto: Residual | None = None
+    ending: Residual | Rotary | None = None
 
 
 def reference(
-    tokens: list[Matrix], layers: list[Layer], rotation: int, dtype: torch.dtype
+    tokens: list[Matrix],
+    layers: list[Layer],
+    rotation: int,
+    dtype: torch.dtype,
+    gated: bool = False,
 ) -> list[Tensor]:
-    """Each layer's result, rounded before and after a residual. Tokens have this `rotation`."""
+    """Each layer's result or, if they are `gated`, SwiGLU of each two, which have no endings.
+
+    A product is rounded once, with its adapters. All tokens are rotated in blocks of `rotation`.
+    """
     results = []
-    for source, weight, bias, adapters, onto in layers:
+    for source, weight, bias, adapters, ending in layers:
         y = scaled_gemm.reference(tokens[source], weight, bias, torch.float32)
         for down, up, strength in adapters:
             codes = quantize_tokens.reference(down.to(dtype), "int8", rotation)
             lowered = scaled_gemm.reference(tokens[source], codes, None, dtype) * strength
             y.addmm_(lowered.float(), up.to(dtype).float().T)
         y = y.to(dtype)
-        if onto:
-            branch = y.flatten()[: onto.x.numel()].view(onto.x.shape)  # a sample has whole items
-            y = residual.reference(onto.x, branch, None, onto.gate, 0.0)
+        if ending:
+            shape, _ = ending.layout(weight.rows, dtype)  # a sample has whole items only
+            op, *arguments = ending.as_op(y.flatten()[: math.prod(shape)].view(shape))
+            y = op.reference(*arguments)
         results.append(y)
-    return results
+    return [produce.reference(*one)[0] for one in _swiglus(results)] if gated else results
+
+
+def _swiglus(products: list[Tensor]) -> list[tuple[Tensor, Operands, Spec]]:
+    spec = Spec("swiglu", 0.0, None, 1, None, products[0].dtype)
+    pairs = zip(products[::2], products[1::2], strict=True)
+    return [(gate, Operands(up), spec) for gate, up in pairs]
 
 
 def _apart(
@@ -73,22 +86,26 @@ def _apart(
     layers: list[Layer],
     rotation: int,
     dtype: torch.dtype,
+    gated: bool = False,
 ) -> None:
-    for result, (source, weight, bias, adapters, onto) in zip(out, layers, strict=True):
-        y = plan.empty((tokens[source].rows, weight.rows), dtype) if onto else result
+    products = []
+    for index, (source, weight, bias, adapters, ending) in enumerate(layers):
+        y = plan.empty((tokens[source].rows, weight.rows), dtype) if gated or ending else out[index]
         # A product may read its weights while a quantizer runs, so the layer's own comes next.
         downs = [
             quantize_tokens.plan(plan, plan.cast(one.down, dtype), "int8", rotation)
             for one in adapters
         ]
-        scaled_gemm.plan(plan, tokens[source], weight, bias, dtype, out=y)
+        products.append(scaled_gemm.plan(plan, tokens[source], weight, bias, dtype, out=y))
         for down, (_, up, strength) in zip(downs, adapters, strict=True):
             lowered = scaled_gemm.plan(plan, tokens[source], down, None, dtype)
             plan.call(_add_product, y, lowered, up, strength)
-        if onto:
-            x, gate = onto
-            gate = None if gate is None else gate.expand(x.shape)
-            residual.op.plan(plan, x, y.view(x.shape), None, gate, 0.0, out=result)
+        if ending:
+            op, *arguments = ending.as_op(y.view(out[index].shape))
+            op.plan(plan, *arguments, out=out[index])
+    if gated:
+        for y, given in zip(out, _swiglus(products), strict=True):
+            produce.plan(plan, *given, out=[y])
 
 
 def _add_product(y: Tensor, lowered: Tensor, up: Tensor, strength: float) -> None:
@@ -102,15 +119,16 @@ def _together(
     layers: list[Layer],
     rotation: int,
     dtype: torch.dtype,
+    gated: bool = False,
 ) -> None:
     """One launch lowers the tokens for all the adapters, and the next does the rest."""
     require(plan.target.capability == HOPPER, "needs a Hopper GPU")
     require(len(layers) <= wgmma.MOST_PRODUCTS, f"takes at most {wgmma.MOST_PRODUCTS} layers")
     count = sum(len(one.adapters) for one in layers)
     require(count <= wgmma.MOST_ADAPTERS, f"takes at most {wgmma.MOST_ADAPTERS} adapters")
-    kinds = {replaced((one.bias, one.onto), StandIn, attrgetter("dtype")) for one in layers}
-    require(len(kinds) == 1, "needs biases, streams and gates of one type each, or none")
-    require(out[0].dtype == dtype, "needs streams of the tokens' type")
+    biases = {None if one.bias is None else one.bias.dtype for one in layers}
+    require(len(biases) == 1, "needs biases of one type, or none")
+    require(all(y.dtype == dtype for y in out), "needs streams of the tokens' type")
     lowerings, lowered = [], {}
     for index, x in enumerate(tokens):
         own = [one for layer in layers if layer.source == index for one in layer.adapters]
@@ -121,10 +139,11 @@ def _together(
     if lowerings:
         wgmma.launch(plan, lowerings, tile=LOWERING)
     products = []
-    for y, (source, weight, bias, adapters, onto) in zip(out, layers, strict=True):
+    for index, (source, weight, bias, adapters, ending) in enumerate(layers):
+        y = plan.reshape(out[index // 2 if gated else index], tokens[source].rows, weight.rows)
         shares = [next(lowered[source]) for _ in adapters]
-        products.append(wgmma.Product(plan.rows(y), tokens[source], weight, bias, shares, onto))
-    wgmma.launch(plan, products, finely=True)
+        products.append(wgmma.Product(y, tokens[source], weight, bias, shares, ending))
+    wgmma.launch(plan, products, finely=True, gated=gated)
 
 
 def _lowering(
@@ -155,28 +174,38 @@ def _padded(plan: PlanBuilder, matrix: Tensor, axis: int, dtype: torch.dtype) ->
 
 
 def _is_few(target: Target, tokens: list[Matrix], layers: list[Layer], *_: Any) -> bool:
-    """Then a layer's own kernels do better, which read its weights as they are stored."""
-    is_packed = any(one.weight.encoding != "int8" for one in layers)
-    return max(one.rows for one in tokens) <= (MANY if is_packed else 8)
+    """Then a layer's own kernels do better, which read its weights as they are stored.
+
+    But apart, an adapter costs more than they gain on int8.
+    """
+    rows = max(one.rows for one in tokens)
+    if any(one.weight.encoding != "int8" for one in layers):
+        return rows <= MANY
+    return rows <= 8 and not any(one.adapters for one in layers)
 
 
 def _outputs(
-    plan: PlanBuilder, tokens: list[Matrix], layers: list[Layer], _: int, dtype: torch.dtype
+    plan: PlanBuilder,
+    tokens: list[Matrix],
+    layers: list[Layer],
+    rotation: int,
+    dtype: torch.dtype,
+    gated: bool = False,
 ) -> list[Tensor]:
     return [
-        plan.empty(onto.x.shape, onto.x.dtype)
-        if onto
+        plan.empty(*ending.layout(weight.rows, dtype))
+        if ending
         else plan.empty((tokens[source].rows, weight.rows), dtype)
-        for source, weight, *_, onto in layers
+        for source, weight, *_, ending in layers[:: 1 + gated]
     ]
 
 
 def _sample(tokens: list[Matrix], layers: list[Layer], *rest: Any) -> tuple[Any, ...]:
-    def cut(onto: Any) -> Any:
-        items = onto and max(ROWS // onto.x.shape[1], 1)
-        return replaced(onto, Tensor, lambda one: one[:items, :ROWS])
+    def cut(ending: Any) -> Any:
+        items = ending and max(ROWS // ending[0].shape[1], 1)
+        return replaced(ending, Tensor, lambda one: one[:items, :ROWS] if one.ndim > 1 else one)
 
-    return *first_rows(tokens), [one._replace(onto=cut(one.onto)) for one in layers], *rest
+    return *first_rows(tokens), [one._replace(ending=cut(one.ending)) for one in layers], *rest
 
 
 joint_gemm = Op(

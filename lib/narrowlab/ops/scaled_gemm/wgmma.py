@@ -12,6 +12,7 @@ from narrowlab.numerics.sizes import ceil_div
 from narrowlab.ops.dispatch import require
 from narrowlab.ops.matrix import Matrix
 from narrowlab.ops.scaled_gemm.decode import unpacked
+from narrowlab.ops.scaled_gemm.endings import NOTHING, Kind, Residual, Rotary, kernel_fields
 from narrowlab.runtime.builder import PlanBuilder
 from narrowlab.runtime.device import HOPPER
 from narrowlab.runtime.kernel import Kernel, TensorMap, box_rows, cuda_kernel, type_name
@@ -35,6 +36,12 @@ class Tile(NamedTuple):
     def blocks(self, m: int, n: int) -> int:
         clusters = ceil_div(m, self.m * self.cluster_m) * ceil_div(n, self.n * self.cluster_n)
         return clusters * self.cluster_m * self.cluster_n
+
+    def band(self, m: int, k: int, evenly: bool) -> int:
+        """In clusters. Each band reads all of b, so stretching them to spare one pays."""
+        rows = min(max(BAND_BYTES // k, 1024), 2048)
+        rows = ceil_div(m, ceil_div(m, rows * 5 // 4)) if evenly else rows
+        return ceil_div(rows, self.m * self.cluster_m)
 
 
 TILES = (
@@ -60,24 +67,17 @@ class Lowered(NamedTuple):
     strength: float
 
 
-class Residual(NamedTuple):
-    """Makes a product's result x + gate·y."""
-
-    x: Tensor  # (items, M / items, N)
-    gate: Tensor | None  # (items, 1, N)
-
-
 class Product(NamedTuple):
     y: Tensor
     a: Matrix
     b: Matrix
     bias: Tensor | None = None
     adapters: Sequence[Lowered] = ()
-    residual: Residual | None = None
+    ending: Residual | Rotary | None = None
 
 
 @cache
-def choose_tile(sizes: tuple[tuple[int, int], ...], rotation: int, sms: int, finely: bool) -> Tile:
+def choose_tile(sizes: tuple[tuple[int, int], ...], multiple: int, sms: int, finely: bool) -> Tile:
     """The least time by a model fitted on an H100: waves of tiles, in cycles for each step of K."""
 
     def cycles(tile: Tile) -> float:
@@ -87,7 +87,7 @@ def choose_tile(sizes: tuple[tuple[int, int], ...], rotation: int, sms: int, fin
         return ceil_div(sum(starmap(tile.blocks, sizes)), sms) * step
 
     tiles = TILES + FINER_TILES * finely
-    return min((tile for tile in tiles if tile.n % rotation == 0), key=cycles)
+    return min((tile for tile in tiles if tile.n % multiple == 0), key=cycles)
 
 
 def scaled_gemm(
@@ -110,53 +110,43 @@ def launch(
     rotation: int = 1,
     tile: Tile | None = None,
     finely: bool = False,
+    gated: bool = False,
 ) -> None:
-    """All of `products` at once. They share K, and the types of their results, biases and gates."""
-    (y, a, _, bias, _, residual), sms = products[0], plan.target.multiprocessors
+    """All of `products` at once. They must share K, and the types of their results and biases.
+
+    If they are `gated`, each two have one y, which is SwiGLU of theirs.
+    """
+    (y, a, _, bias, *_), sms, span = products[0], plan.target.multiprocessors, 1 + gated
     sizes, is_boxed = [], y.itemsize == 2
     for one in products:
         require(one.a.is_integer and one.b.is_integer, "needs int8 operands")
         m, n = one.y.shape
-        sizes.append((m + -m % 64, n))
+        sizes.append((m + -m % 64, span * n))
         is_boxed &= n % 8 == 0
     require(plan.target.capability == HOPPER, "needs a Hopper GPU")
     require(a.k % 16 == 0 and y.dtype != torch.float64, "needs K divisible by 16, and no float64")
-    tile = tile or choose_tile(tuple(sizes), rotation, sms, finely)
-    band = ceil_div(min(max(BAND_BYTES // a.k, 1024), 2048), tile.m * tile.cluster_m)
-    gate = residual and residual.gate
-    types = y.dtype, None if bias is None else bias.dtype, None if gate is None else gate.dtype
+    ending, ends = kernel_fields(plan, [one.ending for one in products], gated)
+    require(is_boxed or ending == NOTHING, "finishes only 16-bit results, with N divisible by 8")
+    tile = tile or choose_tile(tuple(sizes[::span]), rotation * ending.columns, sms, finely)
+    types = y.dtype, None if bias is None else bias.dtype
     values: list[Any] = []
     adapters: list[Lowered] = []
     blocks = 0
     for y, a, b, bias, own, _ in products:
         (m, n), b = y.shape, unpacked(plan, b)
         values.append(TensorMap(a.codes, box_rows(tile.m, m, tile.cluster_n)))
-        values.append(TensorMap(b.codes, tile.n // tile.cluster_m))
-        values += TensorMap(y, BOX_ROWS) if is_boxed else None, a.scales, b.scales, bias
-        values += y, m, n, a.k, band, len(adapters), len(adapters) + len(own), 0
+        values.append(TensorMap(b.codes, tile.n // max(tile.cluster_m, span)))
+        values += TensorMap(y, BOX_ROWS) if is_boxed else None, a.scales, b.scales, bias, y
+        values += m, n, a.k, tile.band(m, a.k, finely), len(adapters), len(adapters) + len(own), 0
         adapters += own
-        blocks += tile.blocks(m, n)
+        blocks += tile.blocks(m, span * n)
     for tokens, start, up, strength in adapters:
         require(up.numel() < 2**30, "needs adapters of under 2³⁰ weights")
         values += tokens, up, tokens.shape[1], start, up.shape[1], strength
     room = MOST_ADAPTERS if adapters else 0  # always as much, so that one kernel serves any stack
     values += [None, None, 0, 0, 0, 0.0] * (room - len(adapters))
-    if adds := residual is not None:
-        require(is_boxed, "adds to a stream only in 16 bits, with N divisible by 8")
-        values += [field for one in products for field in _stream(plan, one.residual)]
-    kernel = _kernel(plan.target, tile, len(products), room, adds, is_boxed, rotation, *types)
-    plan.launch(kernel, (min(blocks, sms - sms % 2), 1), *values)
-
-
-def _stream(plan: PlanBuilder, residual: Any) -> tuple[Any, ...]:
-    """`Residual` in int8_residual.cuh. A gate's rows are read where they lie, if they can be."""
-    x, gate = residual
-    if gate is None:
-        return x, None, 0, 1
-    step = gate.stride()[0] if gate.shape[0] > 1 else 0
-    if not gate[0].is_dense or step % 8 or step >= 2**30:
-        gate, step = plan.dense(gate), gate.shape[2]
-    return x, gate[0], step * gate.itemsize, x.shape[1]
+    kernel = _kernel(plan.target, tile, len(products), room, ending, is_boxed, rotation, *types)
+    plan.launch(kernel, (min(blocks // span, sms - sms % 2), 1), *values, *ends)
 
 
 @cache
@@ -165,7 +155,7 @@ def _kernel(
     tile: Tile,
     products: int,
     adapters: int,
-    adds: bool,
+    ending: Kind,
     is_boxed: bool,
     rotation: int,
     *dtypes: torch.dtype | None,
@@ -175,10 +165,10 @@ def _kernel(
         zip(("TILE_M", "TILE_N", "CLUSTER_M", "CLUSTER_N"), tile, strict=True)
     )
     defines |= {"STAGES": stages, "BOXED": is_boxed, "ROTATION": rotation}
-    defines |= {"PRODUCTS": products, "ADAPTERS": adapters, "RESIDUAL": adds}
-    defines |= {"NO_FETCH": False, "NO_WARM": False}
-    defines |= zip(("OUT_TYPE", "BIAS_TYPE", "GATE_TYPE"), map(type_name, dtypes), strict=True)
+    defines |= {"PRODUCTS": products, "ADAPTERS": adapters}
+    defines |= {"ENDING": ending.name, "HEAD": ending.head, "GAIN_TYPE": type_name(ending.gains)}
+    defines |= dict(zip(("OUT_TYPE", "BIAS_TYPE"), map(type_name, dtypes), strict=True))
     defines["BF16"] = dtypes[0] != torch.float16
-    fields = "TTTPPPPiiiiiiq" * products + "PPiiif" * adapters + "PPII" * products * adds
+    fields = "TTTPPPPiiiiiiq" * products + "PPiiif" * adapters + ending.fields * products
     threads, shared_bytes = 2 * tile.m + 128, tile.shared_bytes(stages)
     return cuda_kernel(target, "int8_gemm", fields, threads, defines, shared_bytes)

@@ -6,24 +6,21 @@ from typing import Any, NamedTuple
 import torch
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor, nn
+from torch.nn import functional
 
 from narrowlab.integrations.attention import rerouted
+from narrowlab.integrations.fusion.diffusion.endings import Hidden, sums
 from narrowlab.integrations.fusion.diffusion.projecting import (
     Feed,
     Layers,
     feed,
     project,
-    project_onto,
 )
 from narrowlab.integrations.projections import JOINED
 from narrowlab.ops.elementwise.residual import gated_residual
-from narrowlab.ops.elementwise.rope import norm_rope
 from narrowlab.ops.quantize.public import activate, adaln, quantize
-from narrowlab.ops.scaled_gemm.wgmma import Residual
 
 FP16_MOST = 65504
-# Rotary angles as complex numbers, or as cosines and sines that are each given twice.
-Table = Tensor | tuple[Tensor, Tensor] | None
 
 
 class Terms(NamedTuple):
@@ -38,6 +35,11 @@ def terms_of(values: Tensor, width: int) -> list[Terms]:
     """From (B, 3·D) values for each branch in turn, or (B, S, 3·D)."""
     parts = (values if values.ndim > 2 else values[:, None]).split(width, -1)
     return [Terms(*parts[first : first + 3]) for first in range(0, len(parts), 3)]
+
+
+def modulations(layers: Layers, time: Tensor) -> list[Tensor]:
+    """What each of `layers` makes of the SiLU of `time`."""
+    return project(plain(layers, functional.silu(time)))[0]
 
 
 def normed(layers: Layers, x: Tensor, norm: Any, terms: Terms) -> Feed:
@@ -55,9 +57,9 @@ def plain(layers: Layers, x: Tensor) -> Feed:
     return feed(layers, quantize, x)
 
 
-def activated(layer: nn.Module, hidden: Sequence[Tensor], passed: Tensor | None = None) -> Feed:
-    """GELU of one tensor or SwiGLU of two, after the columns of any `passed`."""
-    return feed([layer], activate, *hidden, passed=passed)
+def activated(layer: nn.Module, hidden: Hidden, passed: Tensor | None = None) -> Feed:
+    """After the columns of any `passed`."""
+    return feed([layer], activate, hidden.x, hidden.up, passed, is_done=hidden.is_done)
 
 
 def only(one: Feed) -> Tensor:
@@ -71,48 +73,22 @@ def layers_of(attention: Any, joined: str) -> list[nn.Module]:
     return [getattr(attention, name) for name in names]
 
 
-def parted(results: Sequence[Tensor], count: int) -> Sequence[Tensor]:
-    """`count` results, which one layer may have given side by side."""
-    return results if len(results) == count else results[0].chunk(count, -1)
-
-
-def turns_of(table: Table, x: Tensor, heads: int, tokens: int = 0) -> Tensor:
-    """(S, channels/2) complex numbers for the heads of `x`, which may follow other `tokens`."""
-    if isinstance(table, Tensor):
-        return table
-    if table is None:
-        return x.new_ones(tokens + x.shape[1], x.shape[2] // heads // 2, dtype=torch.complex64)
-    cos, sin = (one.flatten(0, -2).float() for one in table)
-    return torch.complex(cos[:, ::2], sin[:, 1::2])
-
-
-def turned(
-    x: Tensor, norm: Any, turns: Tensor, text: Tensor | None = None, text_norm: Any = None
-) -> Tensor:
-    """Queries or keys as (B, S, heads, channels), after those of any `text`."""
-    heads, turns = (-1, 2 * turns.shape[-1]), turns.expand(x.shape[0], -1, -1)
-    weight, text_weight = (one and one.weight for one in (norm, text_norm))
-    before = None if text is None else text.unflatten(-1, heads)
-    eps = norm.eps if norm else 0.0
-    return norm_rope(x.unflatten(-1, heads), weight, turns, eps, False, before, text_weight)
-
-
 def attend(
-    attention: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_self: bool = True
+    attention: Any, qkv: Sequence[Tensor], mask: Tensor | None, is_self: bool = True
 ) -> Tensor:
-    """With the layer's own backend, or in 8 bits. `v` and the result have their heads joined."""
+    """With the layer's own backend, or in 8 bits. The result has its heads joined."""
     own = attention.processor
     options = {"backend": own._attention_backend, "parallel_config": None}
     if is_self:  # a prompt's keys are never split among devices
         options["parallel_config"] = own._parallel_config
     with rerouted(attention):
-        return dispatch_attention_fn(q, k, v.view(k.shape), attn_mask=mask, **options).flatten(2)
+        return dispatch_attention_fn(*qkv, attn_mask=mask, **options).flatten(2)
 
 
 def added(x: Tensor, last: Feed, terms: Terms, norm: Any = None) -> Tensor:
     """`x`, plus the gated result of a branch's `last` layer, after any RMSNorm."""
     if norm is None:
-        return project_onto([last], [Residual(x, terms.gate)])[0]
+        return sums([last], [x], [terms.gate])[0]
     return gated_residual(x, only(last), norm.weight, terms.gate, norm.eps)
 
 

@@ -3,25 +3,15 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from narrowlab.integrations.fusion.diffusion import branches
-from narrowlab.integrations.fusion.diffusion.branches import (
-    Table,
-    Terms,
-    added,
-    normed,
-    parted,
-    turned,
-)
-from narrowlab.integrations.fusion.diffusion.projecting import (
-    Feed,
-    Layers,
-    concatenated,
-    project,
-    project_onto,
-)
-from narrowlab.ops.scaled_gemm.wgmma import Residual
+from narrowlab.integrations.fusion.diffusion.branches import Terms, activated, added, normed
+from narrowlab.integrations.fusion.diffusion.endings import Table, attention_inputs, hidden, sums
+from narrowlab.integrations.fusion.diffusion.projecting import Feed, Layers, parted
+from narrowlab.ops.entry import is_recorded
+from narrowlab.runtime.launcher import has_memory
 
 Options = dict[str, Any] | None  # a pipeline's `joint_attention_kwargs`
 
@@ -43,49 +33,56 @@ def dual(
 ) -> tuple[Tensor, Tensor]:
     """The streams share each launch of a product, so that a short prompt fills the card too."""
     streams = _added((text, image), _attended(attention, text, image, table, options), 0)
-    hidden = project(*[normed([one.up], one.x, one.norms[1], one.terms[1]) for one in streams])
-    feeds = [branches.activated(one.down, parted(hidden.pop(0), one.ways)) for one in streams]
-    text, image = _added(streams, feeds, 1)
+    feeds = [normed([one.up], one.x, one.norms[1], one.terms[1]) for one in streams]
+    made = hidden([parted(one, [1] * image.ways) for one in feeds])
+    feeds.clear()
+    text, image = _added(streams, [activated(one.down, made.pop(0)) for one in streams], 1)
     return branches.clipped(text.x), branches.clipped(image.x)
 
 
 def _attended(own: Any, text: Stream, image: Stream, table: Table, options: Options) -> list[Feed]:
-    feeds = (normed(one.qkv, one.x, one.norms[0], one.terms[0]) for one in (text, image))
-    made = project(*feeds, adjoin=True)
-    (text_q, text_k, text_v), (q, k, v) = (parted(one, 3) for one in made)
-    del made
-    turns = branches.turns_of(table, v, own.heads, text.x.shape[1])
-    q = turned(q, own.norm_q, turns, text_q, own.norm_added_q)
-    k = turned(k, own.norm_k, turns, text_k, own.norm_added_k)
-    v = concatenated(text_v, v)
-    mixed = branches.attend(own, q, k, v, _mask(options)).tensor_split([text.x.shape[1]], 1)
-    del q, k, v, text_v
+    qkv = attention_inputs(own, [_for_attention(text), _for_attention(image)], table)
+    mixed = branches.attend(own, qkv, _mask(options)).tensor_split([text.x.shape[1]], 1)
+    del qkv
     layers = own.to_add_out, own.to_out[0]
     return [branches.plain([layer], x) for layer, x in zip(layers, mixed, strict=True)]
 
 
+def _for_attention(stream: Stream) -> Feed:
+    return normed(stream.qkv, stream.x, stream.norms[0], stream.terms[0])
+
+
 def _added(streams: Sequence[Stream], feeds: list[Feed], branch: int) -> list[Stream]:
-    sums = project_onto(feeds, [Residual(one.x, one.terms[branch].gate) for one in streams])
-    return [Stream(x, *one[1:]) for x, one in zip(sums, streams, strict=True)]
+    made = sums(feeds, [one.x for one in streams], [one.terms[branch].gate for one in streams])
+    return [Stream(x, *one[1:]) for x, one in zip(made, streams, strict=True)]
 
 
 def single(
     own: Any,
     x: Tensor,
     terms: Terms,
-    projected: list[Tensor],
+    feeds: list[Feed],
     down: nn.Module,
     table: Table,
     options: Options,
 ) -> Tensor:
-    """From Q, K, V and the feed-forward's hidden values on, which it takes out of `projected`."""
-    turns = branches.turns_of(table, projected[0], own.heads)
-    q, k = (turned(projected.pop(0), norm, turns) for norm in (own.norm_q, own.norm_k))
-    mixed = branches.attend(own, q, k, projected.pop(0), _mask(options))
-    del q, k
-    tokens = branches.activated(down, projected, mixed)
-    projected.clear()
+    """From the `feeds` of attention and of the feed-forward on, which it takes out of the list."""
+    mixed = branches.attend(own, attention_inputs(own, [feeds.pop(0)], table), _mask(options))
+    tokens = activated(down, hidden([feeds.pop()])[0], mixed)
+    del mixed
     return branches.clipped(added(x, tokens, terms))
+
+
+def concatenated(text: Tensor, image: Tensor) -> Tensor:
+    """With no copy if one follows the other already, as they do after a single block."""
+    if not is_recorded() and has_memory(text) and has_memory(image):
+        (batch, length, width), strides = text.shape, text.stride()
+        is_alike = image.shape[::2] == (batch, width) and image.dtype == text.dtype
+        is_alike &= image.stride() == strides
+        follows = image.storage_offset() == text.storage_offset() + length * strides[1]
+        if is_alike and follows and text.untyped_storage() is image.untyped_storage():
+            return text.as_strided((batch, length + image.shape[1], width), strides)
+    return torch.cat([text, image], 1)
 
 
 def _mask(options: Options) -> Tensor | None:
