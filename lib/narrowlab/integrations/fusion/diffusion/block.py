@@ -47,15 +47,16 @@ def _why_not_inside(module: nn.Module, known: tuple[type, ...]) -> str | None:
     """Its linear layers may be of any kind, since they can be called. No other part is."""
     for name, part in module._modules.items():
         kind = getattr(type(part), "dense_class", type(part))  # under 8-bit attention
-        if part is None or (kind not in known and hasattr(part, "in_features")):
+        is_known = kind in known
+        if part is None or (not is_known and hasattr(part, "in_features")):
             continue
-        if kind not in known or not _is_usual(name, part):
+        if not is_known or not _is_usual(name, part):
             return f"its {name} is an unusual {kind.__name__}"
         if is_watched(part):
             return f"its {name} has a hook"
         if "processor" in part.__dict__ and type(part.processor) not in known:
             return "its attention has a processor of its own"
-        if reason := _why_not_inside(part, known):
+        if part._modules and (reason := _why_not_inside(part, known)):
             return reason
     return None
 

@@ -33,7 +33,7 @@ class Terms(NamedTuple):
 
 def terms_of(values: Tensor, width: int) -> list[Terms]:
     """From (B, 3·D) values for each branch in turn, or (B, S, 3·D)."""
-    parts = (values if values.ndim > 2 else values[:, None]).split(width, -1)
+    parts = values.reshape(values.shape[0], -1, values.shape[-1] // width, width).unbind(2)
     return [Terms(*parts[first : first + 3]) for first in range(0, len(parts), 3)]
 
 
