@@ -21,7 +21,7 @@ __device__ inline float rounded(float value) {
 // Few wide rows fit a multiprocessor, and memory would idle while they are worked on. So a block
 // fetches into L2 the row of the one that is AHEAD places after it.
 __device__ inline void fetch_ahead(const Arguments& arguments) {
-  const u32 row = own_row() + (LEADS ? AHEAD : -AHEAD), column = threadIdx.x * VALUES;
+  const u32 row = own_row() + (BACKWARDS ? -AHEAD : AHEAD), column = threadIdx.x * VALUES;
   if (row >= arguments.rows || column >= D) return;
   const auto fetch = [&](const void* tensor, u64 stride, u32 at, int bytes) {
     prefetch(static_cast<const u8*>(tensor) + (row * stride + at) * bytes);

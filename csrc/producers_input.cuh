@@ -38,7 +38,9 @@ struct Arguments {
 };
 
 // A producer starts with the rows that the kernel before it wrote last, which may still be in L2.
-__device__ inline u32 own_row() { return LEADS ? blockIdx.x : gridDim.x - 1 - blockIdx.x; }
+// Swizzled scales lose more by that than it gains.
+constexpr bool BACKWARDS = !LEADS && !SWIZZLED;
+__device__ inline u32 own_row() { return BACKWARDS ? gridDim.x - 1 - blockIdx.x : blockIdx.x; }
 
 __device__ inline int output_column(int run, u32 thread = threadIdx.x) {
   return ROTATION > 1 ? column_after_rotation(run, thread) : (run * THREADS + thread) * RUN;
