@@ -46,7 +46,7 @@ struct Ring {
   __device__ static u32 buffer(u32 n) { return shared_address(memory) + AT + n % COUNT * SIZE; }
 
   __device__ static void reset() {
-    for (int n = 0; n < COUNT; ++n) full(n).reset(1), empty(n).reset(32 * WARPS);
+    for (int n = 0; n < COUNT; ++n) full(n).reset(1), empty(n).reset(WARPS);
   }
 
   __device__ static void claim(u32 n, u32 bytes, const Note& said = {}) {
@@ -61,8 +61,10 @@ struct Ring {
     return shared_address(memory) % (1 << 18) / 16 + AT / 16 + n % COUNT * (SIZE / 16);
   }
 
-  // By every thread, since each has read the note.
-  __device__ static void release(u32 n) { empty(n).arrive(); }
+  __device__ static void release(u32 n) {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) empty(n).arrive();
+  }
 };
 
 using Queries = Ring<1024, ROWS * D, 2, 0, u32>;
