@@ -63,13 +63,14 @@ def test_headlines_give_the_errors_that_their_rows_hold():
     assert f"{views.percent(weight_error)} weight error" in report("codebook").finding
     worst = report("adaln").select(contender="fused", producer="adaln_nvfp4").error.max()
     assert 0.09 < worst < 0.1 and "% in NVFP4" in report("adaln").finding
-    step = report("images_zimage").timed(contender="convrot8 fused").error.dropna().iloc[0]
+    (step,) = report("images_zimage").timed(contender="convrot8 fused + 8-bit attention").error
     assert f"at {views.percent(step)} error in a step" in report("images_zimage").finding
 
 
 def test_a_run_of_the_first_release_says_which_of_its_errors_are_too_low():
-    assert any("each fused block" in one for one in report("images_zimage").warnings)
-    assert not any(report(name).result.hidden_error for name in ("images", "ffn"))
+    released = views.load(ROOT / "tests" / "released" / "results" / "images_zimage")
+    assert any("each fused block" in one for one in released.warnings)
+    assert not any(report(name).result.hidden_error for name in ("images", "images_zimage", "ffn"))
 
 
 def test_the_stored_blocks_have_their_true_error():

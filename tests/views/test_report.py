@@ -45,7 +45,14 @@ def test_the_finding_does_not_average_over_cases_whose_winners_differ():
     )
 
 
-@pytest.mark.parametrize("path", REFERENCES, ids=lambda path: path.parent.name)
+def is_second_of_its_study(path):
+    name = path.parent.name
+    return name.startswith(("micro_", "images_")) or any(x.parent.name == name for x in RELEASED)
+
+
+@pytest.mark.parametrize(
+    "path", with_slow(REFERENCES, is_second_of_its_study), ids=lambda path: path.parent.name
+)
 def test_a_run_cut_short_anywhere_still_draws_and_says_so(path):
     result = store.read(path)
     for count in (0, 1, len(result.rows) // 3, len(result.rows) - 30):
@@ -73,11 +80,6 @@ def test_drawing_does_not_import_torch(tmp_path):
         [sys.executable, "-c", f"{script}; assert 'torch' not in sys.modules", tmp_path], check=True
     )
     assert (tmp_path / "report.html").exists()
-
-
-def is_second_of_its_study(path):
-    name = path.parent.name
-    return name.startswith("micro_") or any(one.parent.name == name for one in RELEASED)
 
 
 @pytest.mark.parametrize(
