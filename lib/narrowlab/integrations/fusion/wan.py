@@ -17,7 +17,7 @@ from narrowlab.integrations.fusion.diffusion.branches import (
     terms_of,
 )
 from narrowlab.integrations.fusion.diffusion.endings import attention_inputs, hidden
-from narrowlab.integrations.fusion.diffusion.projecting import Feed, project
+from narrowlab.integrations.fusion.diffusion.projecting import Feed, parted, project
 from narrowlab.ops.quantize.public import adaln
 
 PROMPT_TOKENS = 512  # the last of the context, after any of an image
@@ -52,14 +52,17 @@ def _attend_to(context: Tensor, own: Any, x: Tensor, norm: Any) -> Feed:
         values = adaln(values, norm="rms", weight=norm.weight, eps=norm.eps)
         return values.unflatten(-1, (own.heads, -1))
 
+    def for_keys_and_values(joined: str, tokens: Tensor) -> Feed:
+        return parted(plain(layers_of(own, joined), tokens), (1, 1))
+
     def attended(results: list[Tensor], norm: Any) -> Tensor:
-        k, v = results if len(results) == 2 else results[0].chunk(2, -1)
+        k, v = results
         return attend(own, (q, heads(k, norm), v.unflatten(-1, (own.heads, -1))), None, False)
 
     first = 0 if own.add_k_proj is None else context.shape[1] - PROMPT_TOKENS
-    feeds = [plain(layers_of(own, "to_kv"), context[:, first:])]
+    feeds = [for_keys_and_values("to_kv", context[:, first:])]
     if own.add_k_proj is not None:
-        feeds.append(plain(layers_of(own, "to_added_kv"), context[:, :first]))
+        feeds.append(for_keys_and_values("to_added_kv", context[:, :first]))
     (q,), prompt, *image = project(normed([own.to_q], x, norm, Terms()), *feeds)
     q = heads(q, own.norm_q)
     mixed = attended(prompt, own.norm_k)

@@ -10,12 +10,7 @@ from torch.nn import functional
 
 from narrowlab.integrations.attention import rerouted
 from narrowlab.integrations.fusion.diffusion.endings import Hidden, sums
-from narrowlab.integrations.fusion.diffusion.projecting import (
-    Feed,
-    Layers,
-    feed,
-    project,
-)
+from narrowlab.integrations.fusion.diffusion.projecting import Feed, Layers, feed, project
 from narrowlab.integrations.projections import JOINED
 from narrowlab.ops.elementwise.residual import gated_residual
 from narrowlab.ops.quantize.public import activate, adaln, quantize
@@ -62,11 +57,6 @@ def activated(layer: nn.Module, hidden: Hidden, passed: Tensor | None = None) ->
     return feed([layer], activate, hidden.x, hidden.up, passed, is_done=hidden.is_done)
 
 
-def only(one: Feed) -> Tensor:
-    """The result of a feed's single layer."""
-    return project(one)[0][0]
-
-
 def layers_of(attention: Any, joined: str) -> list[nn.Module]:
     """The layer of that name after `fuse_qkv_projections`, and otherwise those that it joins."""
     names = [joined] if attention.fused_projections else JOINED[joined]
@@ -89,7 +79,8 @@ def added(x: Tensor, last: Feed, terms: Terms, norm: Any = None) -> Tensor:
     """`x`, plus the gated result of a branch's `last` layer, after any RMSNorm."""
     if norm is None:
         return sums([last], [x], [terms.gate])[0]
-    return gated_residual(x, only(last), norm.weight, terms.gate, norm.eps)
+    ((branch,),) = project(last)
+    return gated_residual(x, branch, norm.weight, terms.gate, norm.eps)
 
 
 def clipped(x: Tensor) -> Tensor:

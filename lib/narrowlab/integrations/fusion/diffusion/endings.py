@@ -51,27 +51,41 @@ def _gates_in_place(device: torch.device) -> bool:
 
 def attention_inputs(own: Any, feeds: Sequence[Feed], table: Table) -> list[Tensor]:
     """Q, K and V as (B, S, heads, channels), of an image or of a prompt and then an image."""
-    feeds, norms = [parted(one, (1, 1, 1)) for one in feeds], [own.norm_q, own.norm_k, None]
+    feeds, norms = [parted(one, (1, 1, 1)) for one in feeds], [(own.norm_q, own.norm_k)]
     if len(feeds) == 2:
-        norms = [own.norm_added_q, own.norm_added_k, None, *norms]
-    gains, eps = [one and one.weight for one in norms], norms[-3].eps if norms[-3] else 0.0
+        norms.insert(0, (own.norm_added_q, own.norm_added_k))
     batch, given = feeds[0].tokens.shape[0], as_one(feeds)
     turns = None if table is None else _turns(table, batch)
     # Several items of two streams follow each other only if `norm_rope` writes them so.
-    if given and turns is not None and 1 in (batch, len(feeds)):
-        kinds = [one and (one.eps, one.weight.shape) for one in norms]
-        if kinds.count((eps, (2 * turns.shape[-1],))) == 2 * len(feeds):
-            made = joint.multiply(*given, (), gains, turns, eps)
-            return [x.view(batch, x.shape[1], own.heads, -1) for x in made]
+    if given and turns is not None and 1 in (batch, len(feeds)) and _are_alike(norms, turns):
+        gains = [one for q, k in norms for one in (q.weight, k.weight, None)]
+        made = joint.multiply(*given, (), gains, turns, own.norm_q.eps)
+        return [x.view(batch, x.shape[1], own.heads, -1) for x in made]
     *text, q, k, v = [x.unflatten(-1, (own.heads, -1)) for one in project(*feeds) for x in one]
     del feeds, given
     v = torch.cat([text[2], v], 1) if text else v
     if turns is None:
         turns = _turns(v.new_ones(v.shape[1], v.shape[3] // 2, dtype=torch.complex64), batch)
-    before = [(text[i], gains[i]) if text else () for i in (0, 1)]
-    q = norm_rope(q, gains[-3], turns, eps, False, *before[0])
-    k = norm_rope(k, gains[-2], turns, norms[-2].eps if norms[-2] else 0.0, False, *before[1])
+    for_q, for_k = ((text[0], own.norm_added_q), (text[1], own.norm_added_k)) if text else ((), ())
+    q = _turned(q, own.norm_q, turns, *for_q)
+    k = _turned(k, own.norm_k, turns, *for_k)
     return [q, k, v]
+
+
+def _are_alike(norms: list[tuple[Any, Any]], turns: Tensor) -> bool:
+    """Whether they are all there, each over one head, and with one eps."""
+    every, head = [one for pair in norms for one in pair], (2 * turns.shape[-1],)
+    if any(one is None for one in every):
+        return False
+    return all(one.eps == every[0].eps and one.weight.shape == head for one in every)
+
+
+def _turned(
+    x: Tensor, norm: Any, turns: Tensor, text: Tensor | None = None, text_norm: Any = None
+) -> Tensor:
+    """Queries or keys, after those of any `text`."""
+    weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
+    return norm_rope(x, weight, turns, eps, False, text, text_norm and text_norm.weight)
 
 
 def _turns(table: Any, batch: int) -> Tensor:
