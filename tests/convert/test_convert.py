@@ -165,12 +165,16 @@ def test_a_layer_with_two_owners_is_converted_once():
     assert model[0] is model[1] and model[0].format.name == "convrot8"
 
 
-def test_a_layer_under_accelerates_hook_runs_quantized():
-    from accelerate.hooks import ModelHook, add_hook_to_module
+@pytest.mark.parametrize("is_removed", [False, True])
+def test_a_layer_that_has_had_accelerates_hook_runs_quantized(is_removed):
+    from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
 
     original, x = dense(), tokens(4, 256)
     hooked = add_hook_to_module(copy.deepcopy(original), ModelHook())
+    if is_removed:
+        remove_hook_from_module(hooked)
     assert torch.equal(nl.quantize(hooked, "convrot4")(x), quantized(original, "convrot4")(x))
+    assert torch.equal(nl.dequantize(hooked)(x), nl.dequantize(quantized(original, "convrot4"))(x))
 
 
 def test_bf16_narrows_only_wider_layers():

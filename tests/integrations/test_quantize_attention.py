@@ -56,6 +56,15 @@ def is_quantized(model):
     return "attention" in ran.chosen
 
 
+def test_a_layer_is_switched_under_a_hook_and_after_its_removal():
+    hooks = diffusers.hooks.HookRegistry.check_if_exists_or_initialize
+    model = language_model()
+    hooks(layer := model.model.layers[0].self_attn).register_hook(diffusers.hooks.ModelHook(), "x")
+    assert is_quantized(nl.quantize_attention(model, min_tokens=0))
+    hooks(layer).remove_hook("x")
+    assert is_quantized(model) and not is_quantized(nl.quantize_attention(model, None))
+
+
 @pytest.mark.parametrize(
     ("make", "run", "listed"),
     [

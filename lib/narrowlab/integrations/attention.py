@@ -16,7 +16,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 from narrowlab.convert.planning import expect_module
-from narrowlab.nn.dense import swap_class
+from narrowlab.nn.forwards import is_replaced, swap_class
 from narrowlab.ops.attention.public import WIDTHS, attention, checked_pv, warn_dense
 from narrowlab.results.wording import count, few
 
@@ -142,7 +142,7 @@ def _attends(module: nn.Module) -> bool:
 def _why_not(layer: Any) -> str | None:
     if isinstance(layer, nn.MultiheadAttention):
         return "torch's MultiheadAttention is one call"
-    if "forward" in vars(layer) and "_old_forward" not in vars(layer):
+    if is_replaced(layer):
         return "its forward has been replaced"
     used = getattr(getattr(layer, "config", None), "_attn_implementation", None) or "sdpa"
     if used != "sdpa":

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from narrowlab.nn.dense import is_conv1d_class, swap_class
+from narrowlab.nn.dense import is_conv1d_class
 from narrowlab.nn.experts import detach
+from narrowlab.nn.forwards import swap_class
 from narrowlab.nn.linear import QuantStack
 from narrowlab.nn.owner import MATRIX, MatrixOwner, matrix_of, quantized_layers, tied_layers
 

@@ -66,10 +66,3 @@ def why_not_plain(layer: nn.Module) -> str | None:
     if isinstance(layer.weight, nn.parameter.UninitializedParameter):
         return "it is lazy, and has not run yet"
     return None
-
-
-def swap_class(layer: nn.Module, kind: type[nn.Module]) -> None:
-    """Change the class of `layer`, also where accelerate's hook has put its `forward` aside."""
-    layer.__class__ = kind
-    if "_old_forward" in vars(layer):
-        vars(layer)["_old_forward"] = kind.forward.__get__(layer)

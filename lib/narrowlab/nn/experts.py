@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from narrowlab.nn import mixture, stored
-from narrowlab.nn.dense import swap_class
+from narrowlab.nn.forwards import swap_class
 from narrowlab.nn.linear import QuantStack
 from narrowlab.nn.quantized import expect_weight
 from narrowlab.nn.stacks import STACKS, gate_of

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from narrowlab.nn import stored
-from narrowlab.nn.dense import swap_class, weight_of
+from narrowlab.nn.dense import weight_of
+from narrowlab.nn.forwards import swap_class
 from narrowlab.nn.linear import Filters, QuantLinear
 from narrowlab.nn.quantized import Quantized, expect_weight
 from narrowlab.nn.weight import DecodedWeight

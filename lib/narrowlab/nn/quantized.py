@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from narrowlab.formats.base import Format, Shape, Tensors
 from narrowlab.nn import joinable, slices
-from narrowlab.nn.dense import swap_class
+from narrowlab.nn.forwards import swap_class
 from narrowlab.nn.storage import is_sharded
 from narrowlab.nn.weight import DecodedWeight
 from narrowlab.runtime.device import without_autocast

@@ -4,13 +4,14 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
 from narrowlab.convert.planning import expect_module
-from narrowlab.integrations.fusion.block import Fused, is_own_forward
-from narrowlab.nn.dense import is_linear, swap_class
+from narrowlab.integrations.fusion.block import Fused
+from narrowlab.nn.dense import is_linear
+from narrowlab.nn.forwards import is_replaced, swap_class
 from narrowlab.results.wording import few
 
 __all__ = ["fusable_blocks", "fuse"]
@@ -52,10 +53,7 @@ def fuse(model: Model) -> Model:
         if reason := _why_not(block):
             left[reason].append(name or type(block).__name__)
         elif kind := _fused_class(block):
-            kept = _kept_forwards(block)
             swap_class(block, kind)
-            for holder, key in kept:
-                holder[key] = kind.forward.__get__(block)
     if left:
         listed = "; ".join(f"{few(names)} ({reason})" for reason, names in left.items())
         warnings.warn(f"left unfused: {listed}", stacklevel=2)
@@ -91,17 +89,6 @@ def _fused_class(block: nn.Module) -> type[Fused] | None:
 def _why_not(block: nn.Module) -> str | None:
     if not (kind := _fused_class(block)):
         return f"{type(block).__name__} is not a known block"
-    if "forward" in vars(block) and not _kept_forwards(block):
+    if is_replaced(block):
         return "its forward has been replaced"
     return kind.why_not(block)
-
-
-def _kept_forwards(block: nn.Module) -> list[tuple[dict[str, Any], str]]:
-    """Where the hooks of accelerate and diffusers have put its own forward aside, to call it."""
-    links = getattr(vars(block).get("_diffusers_hook"), "_fn_refs", ())
-    return [
-        (holder, key)
-        for holder in map(vars, (block, *links))
-        for key in ("forward", "original_forward", "_old_forward")
-        if is_own_forward(block, holder.get(key))
-    ]

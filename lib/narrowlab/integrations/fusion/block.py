@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from narrowlab.nn.forwards import is_wrapped
 from narrowlab.ops.dispatch import FallbackWarning
 
 
@@ -46,17 +47,9 @@ def _warn(reason: str) -> None:
 def is_watched(*modules: nn.Module) -> bool:
     """Whether any has a hook or a replaced forward, which reading its weights would bypass."""
     for module in modules:
-        if module._forward_hooks or module._forward_pre_hooks:
-            return True
-        # A hook that has been removed leaves the class's own method behind.
-        if "forward" in module.__dict__ and not is_own_forward(module, module.forward):
+        if module._forward_hooks or module._forward_pre_hooks or is_wrapped(module):
             return True
     return False
-
-
-def is_own_forward(module: nn.Module, function: Any) -> bool:
-    is_bound = getattr(function, "__self__", None) is module
-    return is_bound and function.__func__ is type(module).forward
 
 
 def format_for(*layers: nn.Module) -> str | None:

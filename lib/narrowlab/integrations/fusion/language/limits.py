@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from narrowlab.formats.registry import OURS
+from narrowlab.nn.forwards import is_wrapped
 from narrowlab.nn.linear import QuantLinear
 from narrowlab.runtime.device import autocast_dtype
 
@@ -93,4 +94,4 @@ def _is_watched(module: nn.Module) -> bool:
     for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
         if not getattr(hook, "__module__", "").startswith("transformers."):
             return True
-    return "forward" in vars(module) or module._compiled_call_impl is not None
+    return is_wrapped(module) or module._compiled_call_impl is not None
