@@ -30,6 +30,22 @@ class Bare(NamedTuple):
     columns: tuple[int, int] | None = None  # the start and the end of those that are wanted
 
 
+class Sizes(NamedTuple):
+    """What an op needs to know of a `Bare`, beside its tensors."""
+
+    source: int
+    start: int
+    end: int
+    n: int
+    weights: int  # how many tensors it has of each kind
+    adapters: int
+
+    @classmethod
+    def each(cls, flat: list[int]) -> list["Sizes"]:
+        count = len(cls._fields)
+        return [cls(*flat[at : at + count]) for at in range(0, len(flat), count)]
+
+
 def multiply(
     tokens: list[Activations],
     layers: list[tuple[int, Bare]],
@@ -49,12 +65,14 @@ def multiply(
     No layer is called, so its hooks are passed by. The arguments are spread out, since a compiled
     graph holds only flat lists.
     """
-    weights, biases, matrices, strengths, sizes, specs = [], [], [], [], [], []
+    weights, biases, matrices, strengths, specs = [], [], [], [], []
+    sizes: list[int] = []
     for source, (layer, adapters, columns) in layers:
         tensors, n = layer.tensors, layer.out_features
         weights += [*tensors.values()]
         biases.append(layer.bias)
-        sizes += [source, *(columns or (0, n)), n, len(tensors), len(adapters)]
+        start, end = columns or (0, n)
+        sizes += Sizes(source, start, end, n, len(tensors), len(adapters))
         specs.append(function.spec_of(layer.format, tensors))
         for down, up, strength in adapters:
             matrices += [down, up]
@@ -85,8 +103,8 @@ def _plan(
     tokens = [Activations(*pair, None, made, dtype) for pair in zip(codes, scales, strict=True)]
     k, layers, stored = codes[0].shape[-1], [], iter(weights)
     given = map(Adapter, adapters[::2], adapters[1::2], strengths)
-    for index, (spec, bias) in enumerate(zip(specs.split("\n"), biases, strict=True)):
-        source, start, end, n, held, count = sizes[6 * index : 6 * index + 6]
+    described = zip(specs.split("\n"), biases, Sizes.each(sizes), strict=True)
+    for index, (spec, bias, (source, start, end, n, held, count)) in enumerate(described):
         format, tensors = function.checked([*islice(stored, held)], spec, n, k)
         function.expect_input(tokens[source], format, tensors, (n, k))
         own = [_checked(one, n, k) for one in islice(given, count)]
@@ -149,8 +167,8 @@ def _rotary(turns: Tensor, gains: Tensor, eps: float, codes: list[Tensor], layer
 def _layouts(
     codes: list[Tensor], dtype: torch.dtype, sizes: list[int], streams: list[Tensor], gated: bool
 ) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    parts = [sizes[at : at + 3] for at in range(0, len(sizes), 12 if gated else 6)]
-    plain = [((*codes[source].shape[:-1], end - start), dtype) for source, start, end in parts]
+    firsts = Sizes.each(sizes)[:: 1 + gated]
+    plain = [((*codes[one.source].shape[:-1], one.end - one.start), dtype) for one in firsts]
     return [(x.shape, x.dtype) for x in streams] or plain
 
 

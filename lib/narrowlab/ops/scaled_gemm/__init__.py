@@ -10,7 +10,9 @@ from narrowlab.ops.matrix import Matrix
 from narrowlab.ops.scaled_gemm import cpu, packed, reference, scaled_mm, wgmma
 from narrowlab.runtime.target import Target
 
-__all__ = ["scaled_gemm"]
+__all__ = ["FEW_PLAIN", "scaled_gemm"]
+
+FEW_PLAIN = 8  # the tokens for which plain int8 weights are best streamed
 
 
 def _is_small(target: Target, a: Matrix, b: Matrix, *_: Any) -> bool:
@@ -27,7 +29,7 @@ scaled_gemm = Op(
     "gemm",
     reference.scaled_gemm,
     lambda plan, a, b, bias, dtype: plan.empty((a.rows, b.rows), dtype),
-    Impl("gemv", planner(streamed, packed.product), partial(_is_beyond, 16, 8)),
+    Impl("gemv", planner(streamed, packed.product), partial(_is_beyond, 16, FEW_PLAIN)),
     Impl("tiled", planner(tiled, packed.product), partial(_is_beyond, MANY, 0)),
     Impl("wgmma", wgmma.scaled_gemm, lambda _, a, *rest: not a.is_integer),
     Impl("scaled_mm", scaled_mm.scaled_gemm, _is_small),

@@ -18,7 +18,7 @@ from narrowlab.ops.matrix import Matrix
 from narrowlab.ops.quantize import cuda as quantizer
 from narrowlab.ops.quantize import produce, quantize_tokens
 from narrowlab.ops.quantize.spec import Operands, Spec
-from narrowlab.ops.scaled_gemm import scaled_gemm, wgmma
+from narrowlab.ops.scaled_gemm import FEW_PLAIN, scaled_gemm, wgmma
 from narrowlab.ops.scaled_gemm.endings import Residual, Rotary
 from narrowlab.ops.self_check import ROWS, first_rows
 from narrowlab.runtime.builder import PlanBuilder
@@ -181,7 +181,7 @@ def _is_few(target: Target, tokens: list[Matrix], layers: list[Layer], *_: Any) 
     rows = max(one.rows for one in tokens)
     if any(one.weight.encoding != "int8" for one in layers):
         return rows <= MANY
-    return rows <= 8 and not any(one.adapters for one in layers)
+    return rows <= FEW_PLAIN and not any(one.adapters for one in layers)
 
 
 def _outputs(

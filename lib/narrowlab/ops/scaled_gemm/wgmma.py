@@ -37,11 +37,10 @@ class Tile(NamedTuple):
         clusters = ceil_div(m, self.m * self.cluster_m) * ceil_div(n, self.n * self.cluster_n)
         return clusters * self.cluster_m * self.cluster_n
 
-    def band(self, m: int, k: int, evenly: bool) -> int:
+    def band(self, m: int, k: int) -> int:
         """In clusters. Each band reads all of b, so stretching them to spare one pays."""
-        rows = min(max(BAND_BYTES // k, 1024), 2048)
-        rows = ceil_div(m, ceil_div(m, rows * 5 // 4)) if evenly else rows
-        return ceil_div(rows, self.m * self.cluster_m)
+        bands = ceil_div(m, min(max(BAND_BYTES // k, 1024), 2048) * 5 // 4)
+        return ceil_div(m, bands * self.m * self.cluster_m)
 
 
 TILES = (
@@ -137,7 +136,7 @@ def launch(
         values.append(TensorMap(a.codes, box_rows(tile.m, m, tile.cluster_n)))
         values.append(TensorMap(b.codes, tile.n // max(tile.cluster_m, span)))
         values += TensorMap(y, BOX_ROWS) if is_boxed else None, a.scales, b.scales, bias, y
-        values += m, n, a.k, tile.band(m, a.k, finely), len(adapters), len(adapters) + len(own), 0
+        values += m, n, a.k, tile.band(m, a.k), len(adapters), len(adapters) + len(own), 0
         adapters += own
         blocks += tile.blocks(m, span * n)
     for tokens, start, up, strength in adapters:
