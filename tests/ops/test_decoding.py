@@ -33,6 +33,7 @@ CASES = {
     "repeats": (Tiling(16, 4, teams=2, repeats=2, ring=2), 33, 202, BF16),
     "cluster": (Tiling(64, 8, teams=2, split=3, ring=2), 61, 132, BF16),
     "long": (Tiling(128, 8, split=2, ring=2, slices=8), 150, 132, BF16),
+    "fifths": (Tiling(104, 8, ring=2, slices=8), 215, 132, BF16),
     "shared": (Tiling(256, 8, share=2, ring=2), 133, 132, FP16),
     "walking": (Tiling(256, 8, share=2, ring=2), 700, 9092, BF16),
 }
@@ -84,6 +85,8 @@ def problem(kind, m, n, dtype, activation):
 def test_a_tiling_agrees_with_the_reference_and_writes_only_its_output(kind, case):
     tiling, m, n, dtype = CASES[case]
     tiling = tiling._replace(slices=4) if kind in INTEGER else tiling  # already a whole chunk
+    if kind in INTEGER and tiling.tokens % 16:
+        pytest.skip("integer products take tokens by sixteen")
     is_hopper = target_of(torch.device("cuda", 0)).capability == HOPPER
     if tiling.repeats > 1 if is_hopper else tiling.split * tiling.share > 1:
         pytest.skip("this GPU's kernel has no such tiling")

@@ -97,7 +97,7 @@ def test_wide_rotations_fit_an_rtx_card(k, dtype):
 
 def test_a_codebook_layer_needs_few_kernels_for_all_lengths():
     lengths = *range(1, 1400, 7), *range(1400, 9000, 150)
-    assert len({one for m in lengths for one in kernels(planned_layer(90, "codebook4", m))}) == 9
+    assert len({one for m in lengths for one in kernels(planned_layer(90, "codebook4", m))}) == 10
 
 
 @pytest.mark.parametrize("architecture", [pytest.param(86, marks=pytest.mark.slow), 90])
@@ -110,6 +110,12 @@ def test_no_weight_is_decoded_to_memory_up_to_512_tokens(name, architecture):
         *before, last = [one.name for one in kernels(planned_layer(architecture, name, m))]
         assert last == f"weight_only_{kernel}"
         assert before in ([], ["producers"], ["codebook_rotate"])
+
+
+@pytest.mark.parametrize(("name", "tokens"), [("int4g128", 104), ("convrotint4", 256)])
+def test_a_narrow_layer_takes_more_tiles_where_the_tensor_cores_have_that_shape(name, tokens):
+    *_, launch = [x for x in planned_layer(90, name, 512, 2560, 2560).steps if type(x) is Launch]
+    assert (launch.kernel.name, launch.maps[0].box_rows) == ("weight_only_tiled", tokens)
 
 
 @pytest.mark.parametrize("m", [9, 33, 65, 129, 257, 4097])

@@ -113,14 +113,17 @@ def _fitting(target: Target, decoder: Decoder, m: int) -> list[Tiling]:
     else:  # with more tokens they would run out of registers
         shapes = [Tiling(256, 8, share=2), Tiling(128, 8), Tiling(128, 4, 2)]
         shapes += [Tiling(128, 8, split=2), Tiling(256, 8, split=2), Tiling(128, 4, 2, split=2)]
-        shapes += [Tiling(256, 4, 2, split=2)] if decoder.is_integer else []
+        if decoder.is_integer:
+            shapes.append(Tiling(256, 4, 2, split=2))
+        elif decoder.bits <= 4:  # a fifth of 512, where quarters would not fill the card
+            shapes.append(Tiling(104, 8))
     found = []
     for shape in shapes:
         deep = shape.by_ring()
         if target.capability == HOPPER and m <= 32:
             deep = [one._replace(chunk=256) for one in deep[1:]] + deep
         # Longer batches wait half as often, which gains 3% to 6% on these shapes.
-        if shape.tokens == 128 and shape.teams <= shape.split and not decoder.is_integer:
+        if 64 < shape.tokens <= 128 and shape.teams <= shape.split and not decoder.is_integer:
             deep = [one._replace(slices=8) for one in deep[:2]] + deep
         found += [one for one in deep if memory(target, decoder, one)][:1]
     return found
