@@ -28,30 +28,25 @@ struct Arguments {
   u32 jobs, heads, served, length, tiles;  // `served` heads share their keys
 };
 
-// What the fetcher says of a tile.
-struct KeyNote { float4 scales; u32 is_biased; };
-struct ValueNote { float factor, scale; };  // from the last tile's units, and to the true ones
+__device__ inline Barrier barrier(u32 index) { return {shared_address(memory) + 8 * index}; }
 
-// COUNT buffers of SIZE bytes from AT, which are known by a running number. In the first KB, each
-// has two barriers and a note.
-template <int AT, int SIZE, int COUNT, int INDEX, class Note>
+// COUNT buffers of SIZE bytes from AT, which are known by a running number. Each has two barriers
+// in the first KB.
+template <int AT, int SIZE, int COUNT, int INDEX>
 struct Ring {
   static constexpr int END = AT + COUNT * SIZE;
-  static_assert(COUNT <= 5);
+  static_assert(COUNT <= 8);
 
-  __device__ static u32 head(u32 n) { return 320 * INDEX + n % COUNT * 64; }
-  __device__ static Barrier full(u32 n) { return {shared_address(memory) + head(n)}; }
+  __device__ static Barrier full(u32 n) { return barrier(16 * INDEX + n % COUNT * 2); }
   __device__ static Barrier empty(u32 n) { return {full(n).address + 8}; }
-  __device__ static Note& note(u32 n) { return *reinterpret_cast<Note*>(memory + head(n) + 16); }
   __device__ static u32 buffer(u32 n) { return shared_address(memory) + AT + n % COUNT * SIZE; }
 
   __device__ static void reset() {
     for (int n = 0; n < COUNT; ++n) full(n).reset(1), empty(n).reset(WARPS);
   }
 
-  __device__ static void claim(u32 n, u32 bytes, const Note& said = {}) {
+  __device__ static void claim(u32 n, u32 bytes) {
     empty(n).wait(n / COUNT % 2 ^ 1);
-    note(n) = said;
     full(n).arrive_expecting(bytes);
   }
 
@@ -67,9 +62,31 @@ struct Ring {
   }
 };
 
-using Queries = Ring<1024, ROWS * D, 2, 0, u32>;
-using Keys = Ring<Queries::END, TILE * D, STAGES, 1, KeyNote>;
-using Values = Ring<Keys::END, BOXES * BOX_BYTES, STAGES, 2, ValueNote>;
+using Queries = Ring<2048, ROWS * D, 2, 0>;
+using Keys = Ring<Queries::END, TILE * D, STAGES, 1>;
+using Values = Ring<Keys::END, BOXES * BOX_BYTES, STAGES, 2>;
+
+// What the fetcher says of a tile before it sends its keys. The second KB holds two pages of notes.
+// Every thread reads them, so each arrives at a barrier when it has turned a page. Arriving so for
+// every tile would cost 6%.
+struct Note {
+  float4 k_scales;
+  u32 is_biased;
+  float v_factor, v_scale;  // from the last tile's units, and to the true ones
+
+  static constexpr int PAGE = 16, HELD = 2 * PAGE;
+  __device__ static Note& of(u32 n) { return reinterpret_cast<Note*>(memory + 1024)[n % HELD]; }
+  __device__ static Barrier turned() { return barrier(48); }
+
+  __device__ void write(u32 n) const {
+    if (n % PAGE == 0) turned().wait(n / PAGE % 2 ^ 1);
+    of(n) = *this;
+  }
+
+  __device__ static void release_before(u32 n) {
+    if (n % PAGE == 0) turned().arrive();
+  }
+};
 
 // A head's jobs run from its last queries to its first, which is longest first if CAUSAL. And a job
 // starts with its last tile, so that the diagonal is done with before its main loop.
@@ -103,11 +120,12 @@ __device__ inline void fetch(const Arguments& arguments) {
     Level magnitude;
 #pragma unroll 1
     for (u32 tile = job.first_tile + job.tiles; tile-- > job.first_tile; ++n) {
-      const float exponent = arguments.v_exponents[tile];
-      Keys::claim(n, TILE * D, {arguments.k_scales[tile], arguments.is_biased[tile]});
+      const float factor = magnitude.move_to(arguments.v_exponents[tile]);
+      const float scale = power_of_two(magnitude.most - magnitude.depth);
+      Note{arguments.k_scales[tile], arguments.is_biased[tile], factor, scale}.write(n);
+      Keys::claim(n, TILE * D);
       load_box<1>(Keys::buffer(n), arguments.k, 0, tile * TILE, Keys::full(n));
-      const float factor = magnitude.move_to(exponent);
-      Values::claim(n, BOXES * D * 128, {factor, power_of_two(magnitude.most - magnitude.depth)});
+      Values::claim(n, BOXES * D * 128);
 #pragma unroll
       for (int box = 0; box < BOXES; ++box)
         load_box<1>(Values::buffer(n) + box * BOX_BYTES, arguments.v, 128 * box, tile * D,
@@ -121,7 +139,7 @@ struct Rows {
   const Arguments& arguments;
   const Job job;
   const u32 warp, queries, n;
-  float q_scales[2], v_scale;
+  float q_scales[2];
   int scores[SCORES];
   Logits logits;
   u32 weights[WORDS];
@@ -134,10 +152,12 @@ struct Rows {
     start_scores(scores, queries, Keys::await(n + step));
   }
 
+  // With no product PENDING, the last weights have been read, and this also weighs. It does so in
+  // each branch, so that scores become floats between the exponentials and not before them.
   template <int PENDING>
   __device__ void take(u32 step) {
-    const float k_scale = (&Keys::note(n + step).scales.x)[threadIdx.x % 4];
-    const bool is_biased = Keys::note(n + step).is_biased;
+    const float k_scale = (&Note::of(n + step).k_scales.x)[threadIdx.x % 4];
+    const bool is_biased = Note::of(n + step).is_biased;
     await_batches<PENDING>();
     settle(scores);
     Keys::release(n + step);
@@ -145,18 +165,20 @@ struct Rows {
     constexpr bool CUT = CAUSAL && (!PENDING || ROWS > TILE);  // may this be on the diagonal?
     const u32 tile = job.tiles - 1 - step;
     const float* biases = arguments.biases + (job.first_tile + tile) * TILE;
-    if (is_biased || (CUT && tile * TILE + TILE > job.row + warp / 4 * 64))
+    if (is_biased || (CUT && tile * TILE + TILE > job.row + warp / 4 * 64)) {
       logits.take<CUT>(scores, scales, biases, first_row() - tile * TILE);
-    else
+      if (!PENDING) weigh();
+    } else {
       logits.take(scores, scales);
+      if (!PENDING) weigh();
+    }
   }
 
   __device__ void weigh() { logits.weigh(weights); }
 
   __device__ void mix(u32 step) {
     const u32 values = Values::await(n + step);
-    const auto [factor, scale] = Values::note(n + step);
-    sums.move_to(logits.peaks, factor), v_scale = scale;
+    sums.move_to(logits.peaks, Note::of(n + step).v_factor);
     if (!FP8) sums.rescale();
     start_mixing(FP8 ? tile_sums : sums.values, weights, values);
   }
@@ -164,24 +186,25 @@ struct Rows {
   __device__ void finish(u32 step) {
     await_batches<0>();
     settle(FP8 ? tile_sums : sums.values);
-    Values::release(n + step);
+    Values::release(n + step), Note::release_before(n + step);
     if (FP8) sums.add(tile_sums);
   }
 
   __device__ void attend() {
     const u32 query = job.query(arguments, warp / 4) + warp % 4 * 16 + threadIdx.x % 32 / 4;
     q_scales[0] = arguments.q_scales[query], q_scales[1] = arguments.q_scales[query + 8];
-    if (AHEAD) score(0), take<0>(0), weigh();
+    if (AHEAD) score(0), take<0>(0);
 #pragma unroll 1
     for (u32 step = AHEAD; step < job.tiles; ++step) {
       if (AHEAD) score(step), mix(step - 1), take<1>(step), finish(step - 1), weigh();
-      else score(step), take<0>(step), weigh(), mix(step), finish(step);
+      else score(step), take<0>(step), mix(step), finish(step);
     }
     if (AHEAD) mix(job.tiles - 1), finish(job.tiles - 1);
   }
 
   __device__ void store() const {
     const u32 batch = job.head / arguments.heads, head = job.head % arguments.heads;
+    const float v_scale = Note::of(n + job.tiles - 1).v_scale;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const u32 token = first_row() + 8 * row;
@@ -217,7 +240,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
   const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // tells the compiler that it is uniform
   if (threadIdx.x == 32 * WARPS) {
     arguments.q.prefetch(), arguments.k.prefetch(), arguments.v.prefetch();
-    Queries::reset(), Keys::reset(), Values::reset();
+    Queries::reset(), Keys::reset(), Values::reset(), Note::turned().reset(32 * WARPS);
     publish_barriers();
   }
   if (threadIdx.x < 256) {  // the eight rows of ones under each box, where no copy lands

@@ -87,14 +87,13 @@ struct Logits {
   // Rounded, and as the next product reads them. For FP8, the keys were interleaved to suit this.
   //
   // ptxas would issue all the multiply-adds first, and leave the exponentials' unit idle meanwhile.
-  // So each eight seem to depend on a weight that came LAG before them, which is worth 10%.
+  // So each eight seem to depend on a weight of the eight before, which is worth 10%.
   __device__ void weigh(u32 (&words)[WORDS]) const {
-    constexpr int LAG = FP8 ? 16 : 8;
     float weights[SCORES];  // in the order of `words`
 #pragma unroll
     for (int at = 0; at < SCORES; ++at) {
       const int i = FP8 ? at & ~6 | (at & 2) << 1 | (at & 4) >> 1 : at, row = i / 2 % 2;
-      const int earlier = at / 8 * 8 + row * (FP8 ? 4 : 2) - LAG;
+      const int earlier = at / 8 * 8 - 8 + row * (FP8 ? 4 : 2);
       const float offset = earlier < 0 ? offsets[row] : fmaf(weights[earlier], 0.f, offsets[row]);
       weights[at] = power_of_two(fmaf(values[i], steps[row], offset));
     }

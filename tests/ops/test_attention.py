@@ -232,10 +232,20 @@ def test_every_kernel_agrees_with_the_reference(is_causal, width, pv):
 @both
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_a_block_may_take_several_jobs(is_causal, pv):
-    q, k, v = qkv("cuda", 400, 700, heads=72, kv_heads=4, width=128)
+    q, k, v = qkv("cuda", 400, 2700, heads=72, kv_heads=4, width=128)
     arguments = Quantized(*quantize(q, k, v, None, 0.1, pv)), 400, is_causal, torch.float32
     assert error(y := attend(*arguments), attend.reference(*arguments)) < 0.003
     assert torch.equal(y, attend(*arguments))
+
+
+@pytest.mark.gpu
+@both
+def test_each_of_many_tiles_keeps_its_own_scales(pv):
+    q, k, v = qkv("cuda", 200, 70 * 128, heads=2, width=128)
+    sizes = (1 + torch.arange(70, device="cuda") % 7 / 2).repeat_interleave(128)[:, None]
+    given = Quantized(*quantize(q, (k / sizes).to(k), (v * sizes).to(v), None, 0.1, pv))
+    arguments = given, 200, False, torch.float32
+    assert error(attend(*arguments), attend.reference(*arguments)) < 0.003
 
 
 @pytest.mark.gpu

@@ -26,7 +26,7 @@ def attend(
     defines |= {"OUT_TYPE": type_name(dtype), "BF16": dtype != torch.float16}
     layout = "TTTPPPPPPiiiii", 128 * (groups + 1)
     stage = TILE * (width + (width + 8) * given.v.itemsize)
-    room = 2 * groups * GROUP_ROWS * width + stages * stage + 1024
+    room = 2 * groups * GROUP_ROWS * width + stages * stage + 2048
     kernel = cuda_kernel(plan.target, "attention", *layout, defines, room)
     maps = (
         TensorMap(plan.rows(given.q), GROUP_ROWS, width, swizzle=width),
