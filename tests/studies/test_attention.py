@@ -44,7 +44,10 @@ def test_the_notebook_measures_checks_and_reports(folder, tmp_path, open_offline
         assert dense < bf16 < fp8 < 0.04
 
     page = open_offline(tmp_path / "run" / "report.html")
-    assert "attention with pv=fp8 runs at" in page.locator(".finding").inner_text()
+    finding = page.locator(".finding").inner_text()
+    assert "attention with pv=fp8 runs at" in finding
+    kl = result.select("pv=fp8", {"data": "predictions"})[0].metrics["kl_nats"]
+    assert f"{kl:.2g} with pv=fp8" in finding
     assert page.locator(".chart:has(.trace)").count() == 2
     assert "dense" in page.locator("#kl").inner_text()
 
