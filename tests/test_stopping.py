@@ -65,7 +65,7 @@ def run(tmp_path):
     "act",
     [
         pytest.param(BOTH.format("SIGTERM"), id="Slurm"),
-        pytest.param("os.kill(os.getpid(), signal.SIGKILL)", id="killed kernel"),
+        pytest.param("os.kill(os.getpid(), signal.SIGKILL)", id="killed kernel", marks=slow),
         pytest.param(BOTH.format("SIGINT"), id="Ctrl-C", marks=slow),
         pytest.param(
             "os.kill(os.getppid(), signal.SIGTERM); time.sleep(60)", id="kill", marks=slow

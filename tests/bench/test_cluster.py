@@ -68,6 +68,7 @@ def two_workers():
         yield cluster
 
 
+@pytest.mark.slow
 def test_two_workers_match_a_serial_run_although_one_is_killed(two_workers, tmp_path):
     calls, killed = tmp_path / "calls", tmp_path / "killed"
 

@@ -21,6 +21,7 @@ def folder(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_the_notebook_measures_checks_and_reports(folder, tmp_path, open_offline):
     given = SMALL | {"model": folder, "device": "cpu", "compile": True, "isolate": False}
     arguments = [word for name, value in given.items() for word in ("-p", name, str(value))]

@@ -108,7 +108,7 @@ def test_wan_is_480p_and_81_frames_unless_told_otherwise(tiny):
     assert resolved(resolution=720, frames=81).width == 1280
 
 
-@pytest.mark.parametrize("name", slow_but("FLUX.1", "Wan"))
+@pytest.mark.parametrize("name", slow_but("Wan"))
 def test_a_step_is_measured_with_8_bit_attention_and_with_a_lora(name, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(variants, "MIN_TOKENS", 0)
     options = {"steps_only": True, "attention": True, "lora": 8, "dtype": "bf16"}

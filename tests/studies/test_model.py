@@ -278,6 +278,7 @@ def test_a_pipeline_is_judged_on_the_images_of_other_prompts(tmp_path, monkeypat
     assert report.result.metric("psnr_db", "codebook3", mode=CALIBRATED) > small
 
 
+@pytest.mark.slow
 def test_the_notebook_runs_the_guides_triton_kernel_from_a_cell(folder, tmp_path, open_offline):
     pytest.importorskip("triton")
     notebook = nbformat.read(ROOT / "notebooks" / "model.ipynb", 4)

@@ -40,10 +40,8 @@ def saved(kind, folder):
 @pytest.mark.parametrize(
     "kind",
     [
-        pytest.param(
-            kind, marks=[pytest.mark.slow] * (kind not in ("model", "comparison", "index"))
-        )
-        for kind in (*STUDIES, "decode", "comparison", "index")
+        pytest.param(kind, marks=[pytest.mark.slow] * (kind not in ("comparison", "index")))
+        for kind in (*STUDIES, "decode", "attention", "comparison", "index")
     ],
 )
 def test_a_page_fits_and_can_be_read(kind, tmp_path, open_offline):

@@ -47,7 +47,7 @@ def test_the_finding_does_not_average_over_cases_whose_winners_differ():
 
 def is_second_of_its_study(path):
     name = path.parent.name
-    return name.startswith(("micro_", "images_")) or any(x.parent.name == name for x in RELEASED)
+    return "_" in name or any(x.parent.name == name for x in RELEASED)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_drawing_does_not_import_torch(tmp_path):
 
 @pytest.mark.parametrize(
     "path",
-    with_slow(REFERENCES, is_second_of_its_study) + RELEASED,
+    with_slow(REFERENCES, lambda path: path.parent.name not in ("micro", "images")) + RELEASED,
     ids=lambda path: "/".join(path.parts[-3:-1]),
 )
 def test_reference_runs_draw_offline(path, tmp_path, open_offline):
