@@ -5,6 +5,7 @@ from typing import cast
 from torch import Tensor, nn
 
 from narrowlab.formats.base import Shape
+from narrowlab.nn.forwards import unhooked_forward
 from narrowlab.nn.product_proof import is_plain_product
 from narrowlab.nn.stacks import DenseStack, Stacked, why_not_experts
 
@@ -51,9 +52,8 @@ def why_not_plain(layer: nn.Module) -> str | None:
         if layer.max_norm is not None:
             return "its max_norm changes the weight on each call"
         return None if "weight" in layer._parameters else "its weight is computed, not stored"
-    forward = vars(layer).get("_old_forward") or layer.forward
     plain = nn.Conv2d if isinstance(layer, nn.Conv2d) else nn.Linear
-    kind, function = type(layer), getattr(forward, "__func__", None)
+    kind, function = type(layer), getattr(unhooked_forward(layer), "__func__", None)
     is_known = is_conv1d(layer) or function is plain.forward
     if function is not kind.forward or not (
         is_known or is_plain_product(kind, layer.bias is not None)

@@ -13,6 +13,11 @@ def swap_class(module: nn.Module, kind: type[nn.Module]) -> None:
         holder[key] = kind.forward.__get__(module)
 
 
+def unhooked_forward(module: nn.Module) -> Any:
+    """The one that accelerate's hook has put aside, if there is such a hook."""
+    return vars(module).get("_old_forward") or module.forward
+
+
 def is_wrapped(module: nn.Module) -> bool:
     """Whether a call goes to anything but its class's `forward`."""
     return "forward" in module.__dict__ and not _is_own(module, module.forward)

@@ -72,8 +72,7 @@ def multiply(
         weights += [*tensors.values()]
         biases.append(layer.bias)
         start, end = columns or (0, n)
-        # As `Sizes` has them. torch 2.11 cannot compile adding a named tuple to a list.
-        sizes += [source, start, end, n, len(tensors), len(adapters)]
+        sizes += [*Sizes(source, start, end, n, len(tensors), len(adapters))]  # a list, to compile
         specs.append(function.spec_of(layer.format, tensors))
         for down, up, strength in adapters:
             matrices += [down, up]

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from narrowlab.nn.forwards import unhooked_forward
 from narrowlab.ops.experts import Gate
 
 STACKS = "gate_up_proj", "down_proj"
@@ -79,8 +80,7 @@ def gate_of(experts: Any) -> Gate | None:
 
 def why_not_experts(experts: nn.Module) -> str | None:
     """What they do beyond transformers' interface for experts, and would stop doing."""
-    facts, kind = vars(experts), type(experts).__name__
-    forward = facts.get("_old_forward") or experts.forward
+    facts, kind, forward = vars(experts), type(experts).__name__, unhooked_forward(experts)
     if "gating" not in facts and getattr(forward, "__globals__", {}).get("__name__") != INTERFACE:
         return f"{kind} has a forward of its own"
     if facts.get("has_post_expert_norm"):
